@@ -10,9 +10,10 @@ from harness import need
 from peers import PROBE, seen
 
 from muster.errors import MusterError
-from muster.job.hosts import fold_numbers
 from muster.job.spec import JobSpec
 from muster.node import binding
+from muster.system import nvidia
+from muster.words import fold_numbers
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def bind(tmp_path, monkeypatch):
         nvmlDeviceGetHandleByIndex=int,
         nvmlDeviceGetPciInfo=lambda gpu: types.SimpleNamespace(domain=0, bus=gpu, device=0),
     )
+    monkeypatch.setattr(nvidia, "DRIVERS", [tmp_path])
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
 
     def bind(mode, ranks, gpus="", allowed=range(32), **environ):

@@ -78,7 +78,7 @@ def test_the_report_survives_a_check_that_hangs_and_one_that_crashes(site):
     (packages / "torch/__init__.py").write_text("import os; os.kill(os.getpid(), 11)")
     found = examine(site, "mpi4py,devices,shm", "--python", python, "--timeout", 3, code=1)
     assert found["mpi4py"]["text"] == "no answer in 3 s"
-    assert "killed by signal 11" in found["devices"]["text"]
+    assert "killed by SIGSEGV" in found["devices"]["text"]
     assert found["shm"]["text"].startswith("/dev/shm")
 
 

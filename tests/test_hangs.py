@@ -101,11 +101,14 @@ def test_a_death_by_signal_comes_with_what_is_known(desk, deed, name, words):
 def test_out_of_memory_is_named_on_the_cgroups_evidence(desk, monkeypatch):
     """The cgroup's files are faked, since a test may not rearrange the machine's own."""
     from muster.node import evidence
+    from muster.system import cgroup
 
     for name, text in {"events": "oom 0\noom_kill 2\n", "max": str(2 << 30), "peak": str(2 << 30)}.items():
         desk.write(f"memory.{name}", text)
-    monkeypatch.setattr(evidence, "_ROOT", str(desk.folder))
-    monkeypatch.setattr(evidence, "_memory_cgroup", lambda: str(desk.folder))
+    monkeypatch.setattr(cgroup, "ROOT", str(desk.folder))
+    monkeypatch.setattr(
+        cgroup, "MEMBERSHIP", desk.folder / desk.write("membership", "0::/as/the/host/sees/it")
+    )
     node = evidence.Evidence()
     assert "out of memory" not in node.on(signal.SIGKILL, 1 << 30)
     desk.write("memory.events", "oom 1\noom_kill 3\n")

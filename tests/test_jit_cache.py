@@ -10,6 +10,7 @@ from jit_support import Site
 
 from muster.errors import MusterError
 from muster.jit import cache, folders, machine
+from muster.system import cgroup
 
 NINJA = str(BIN / "ninja")
 
@@ -46,7 +47,7 @@ def test_the_key_changes_with_the_cpu_the_gpus_torch_the_compiler_and_flags_and_
     assert len({key(), *(key(**change) for change in changes)}) == 1 + len(changes)
 
 
-def test_compilers_stay_within_the_granted_cpus_and_memory(tmp_path):
+def test_compilers_stay_within_the_granted_cpus_and_memory(tmp_path, monkeypatch):
     assert machine.compiler_slots({"MAX_JOBS": "1"}, None) == machine.compiler_slots({}, 1) == 1
     assert machine.compiler_slots({"MAX_JOBS": "999"}, None) <= len(os.sched_getaffinity(0))
     limits = {
@@ -61,7 +62,13 @@ def test_compilers_stay_within_the_granted_cpus_and_memory(tmp_path):
     for name, value in limits.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    assert sorted(machine.cgroup_slots("0::/job/step\n3:cpu,cpuacct:/old\n", tmp_path)) == [3, 4, 5]
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "membership")
+    for membership, cpus in (("0::/job/step\n", 4), ("0::/job/step\n3:cpu,cpuacct:/old\n", 5)):
+        (tmp_path / "membership").write_text(membership)
+        assert (cgroup.memory_limit(), cgroup.cpu_limit()) == (6 << 30, cpus)
+    (tmp_path / "job/memory.max").write_text(str(3 << 30))
+    assert machine.compiler_slots({}, None) == 1
 
 
 @pytest.mark.parametrize("flaw", ["writable", "foreign", "foreign link"])

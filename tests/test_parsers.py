@@ -20,6 +20,7 @@ from muster.errors import MusterError
 from muster.job import hosts
 from muster.job.allocation import slurm_counts
 from muster.job.spec import JobSpec
+from muster.words import fold
 
 
 def test_a_host_list_keeps_its_order_and_its_widths():
@@ -45,7 +46,7 @@ def test_a_bad_host_list_is_refused(text):
 
 @given(st.lists(st.from_regex(r"[a-c]{1,2}[0-9]{0,3}", fullmatch=True), min_size=1, unique=True))
 def test_folded_names_expand_to_the_same_names(names):
-    assert sorted(hosts.expand(hosts.fold(names))) == sorted(names)
+    assert sorted(hosts.expand(fold(names))) == sorted(names)
 
 
 @given(st.text("ab01-,[]:@ =#\t\nslots", max_size=30) | st.text(max_size=30))

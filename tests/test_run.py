@@ -104,7 +104,7 @@ def test_a_port_that_was_asked_for_and_is_taken_is_named(desk):
         (["run", "--nproc-per-node", "gpu", "r.py"], "no GPU is visible"),
         (["run", "--grace", "soon", "r.py"], "not a time"),
         (["run", "--python", "/no/python", "r.py"], "there is no interpreter /no/python"),
-        (["run", "--python", "/bin/false", "r.py"], "ended with code 1 before any rank"),
+        (["run", "--python", "/bin/false", "r.py"], "exited with code 1 before any rank"),
         (["run", "--no-python", "./r.py"], "there is no program ./r.py"),
         (["run", "--hostfile", "none", "r.py"], "cannot read the hostfile none"),
         (["run", "--hostfile", "hosts", "r.py"], "hosts, line 2"),

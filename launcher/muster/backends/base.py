@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from muster.backends.road import Road
 from muster.errors import MusterError
 from muster.job.errand import python_calling
-from muster.job.hosts import Host, fold
+from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
+from muster.words import fold
 
 if TYPE_CHECKING:
     from muster.backends.driver import Driver

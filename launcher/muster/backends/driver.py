@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from muster.backends.base import Backend
 from muster.backends.road import LAUNCH_VARIABLE, Decoder, pack_launch
-from muster.control import cause
 from muster.control import messages as m
 from muster.control.coordinator import BEAT
 from muster.front.front import Front
 from muster.job.launch import Launch
+from muster.words import beneath, fold_texts
 
 _PATIENCE = 35  # longer than the coordinator's, whose account of a silent node comes first
 _FOLD = 0.2  # hosts that fail alike mostly do so together
@@ -44,7 +44,7 @@ class Line:
         self._hang_up()
 
     def end(self, how: str) -> None:
-        """The transport is gone; `how` reads like "ssh ended with code 255"."""
+        """The transport is gone; `how` reads like "ssh exited with code 255"."""
         self.open = False
         self.driver.lose(self, self.nodes, how)
 
@@ -152,7 +152,7 @@ class Driver:
     def lose(self, line: Line, nodes: range, how: str) -> None:
         for node in nodes:
             if node in self.missed and not line.hung_up and (node in self.greeted or not self.over.is_set()):
-                words = "".join(f"\n  {word}" for word in line.words)
+                words = beneath(line.words)
                 started = node in self.greeted
                 text = f"{how}." if started else f"muster did not start there: {how}."
                 cure = "" if started else f"\n{_cure(how + words)}"
@@ -188,9 +188,7 @@ class Driver:
         )
         if not troubles:
             return outcome
-        told = cause.fold_texts(
-            [(self.names[node], trouble.text) for node, trouble in sorted(troubles.items())]
-        )
+        told = fold_texts([(self.names[node], trouble.text) for node, trouble in sorted(troubles.items())])
         text = "\n".join(filter(None, [self.verdict.text if self.verdict else "", told]))
         lost = any(trouble.node_lost for trouble in troubles.values())
         restarts = max(outcome.restarts, self.launch.restarts)

@@ -16,6 +16,7 @@ from muster.backends.ssh import Ssh
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
+from muster.words import fate
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -64,7 +65,7 @@ class Pdsh(Ssh):
                 self._pdsh(first_pipe), stdin, _sort(lines, 1), _sort(lines, 2), driver.valve, env
             )
             for line in lines.values():
-                line.end(process.fate("pdsh", code))
+                line.end(f"pdsh {fate(code)}")
         finally:
             for line in lines.values():
                 line.hang_up()
@@ -87,8 +88,6 @@ class Pdsh(Ssh):
 
 def _sort(lines: dict[bytes, Line], stream: int) -> Callable[[bytes], None]:
     """Hands each line of pdsh's output to the host that it came from, and pdsh's own words to all."""
-    from muster.backends.process import fate
-
     rest = b""
 
     def receive(data: bytes) -> None:
@@ -103,6 +102,6 @@ def _sort(lines: dict[bytes, Line], stream: int) -> Callable[[bytes], None]:
             said, ended, code = said.partition(_ENDED)
             lines[label].decoders[stream].feed(said + b"\n")
             if ended:  # ssh's last words are on the other stream, and may be a moment behind
-                lines[label].driver.loop.call_later(0.05, lines[label].end, fate("ssh", int(code)))
+                lines[label].driver.loop.call_later(0.05, lines[label].end, f"ssh {fate(int(code))}")
 
     return receive

@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from muster.backends.driver import Driver, Line
-from muster.control.cause import signal_name
-from muster.control.threads import in_thread
 from muster.errors import MusterError
 from muster.node.forkserver import tree
-from muster.node.pipes import Reader, Valve
+from muster.system.pipes import Reader, Valve
+from muster.system.waiting import in_thread
+from muster.words import fate
 
 
 async def run_agents(
@@ -30,7 +30,7 @@ async def run_agents(
         code = await run(command, theirs, line.decoders[1].feed, line.decoders[2].feed, driver.valve, env)
     finally:
         pipe.close()
-    line.end(fate(os.path.basename(command[0]), code))
+    line.end(f"{os.path.basename(command[0])} {fate(code)}")
 
 
 async def open_pipe(fd: int) -> asyncio.WriteTransport:
@@ -80,12 +80,6 @@ async def run(
             tree.send_signal(family, signal.SIGKILL)
         for reader in readers:
             reader.close()
-
-
-def fate(program: str, code: int) -> str:
-    return (
-        f"{program} was killed by {signal_name(-code)}" if code < 0 else f"{program} ended with code {code}"
-    )
 
 
 def _tie_to(driver: int) -> None:

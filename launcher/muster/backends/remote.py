@@ -15,9 +15,9 @@ from muster.control.coordinator import BEAT
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.node.agent import Agent
-from muster.node.pipes import Reader, Valve, Writer, write_all
 from muster.node.ranks import allow_many_files
 from muster.node.signals import watch_signals
+from muster.system.pipes import Reader, Valve, Writer, write_all
 
 _PATIENCE = 40  # longer than the coordinator's, whose account of a partition is the better one
 

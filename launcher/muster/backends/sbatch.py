@@ -12,6 +12,7 @@ from itertools import chain
 
 from muster.errors import MusterError, say
 from muster.job.spec import JobSpec
+from muster.words import signal_name
 
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 _WARNING = 120  # seconds before the time limit at which --requeue-on's signal comes
@@ -39,8 +40,6 @@ def submit(spec: JobSpec, options: list[list[str]], wait: bool, dry_run: bool, a
 
 
 def _defaults(spec: JobSpec) -> list[str]:
-    from muster.control.cause import signal_name
-
     options = [f"--job-name={spec.name}"]
     if spec.nnodes:
         options.append("--nodes={}-{}".format(*spec.nnodes))

@@ -14,10 +14,11 @@ from muster.backends.base import Backend
 from muster.backends.road import Road
 from muster.errors import MusterError, say
 from muster.job.allocation import granted_hosts, slurm_counts, slurm_groups
-from muster.job.hosts import Host, expand, fold
+from muster.job.hosts import Host, expand
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.node import devices
+from muster.words import fold
 
 if TYPE_CHECKING:
     from muster.backends.driver import Driver, Line

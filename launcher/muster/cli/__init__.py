@@ -8,6 +8,7 @@ import sys
 
 from muster import __version__
 from muster.errors import MusterError, say
+from muster.words import did_you_mean
 
 COMMANDS = {
     "run": "start a job here, over ssh or pdsh, or on Slurm, MPI or Ray",
@@ -66,9 +67,8 @@ def _help() -> str:
 
 
 def _unknown(command: str) -> MusterError:
-    import difflib
-
-    close = difflib.get_close_matches(command, COMMANDS, n=1)
-    guess = f"run {command}" if command.endswith(".py") or command.startswith("-") else "".join(close)
-    advice = f"Did you mean `muster {guess}`?" if guess else "`muster --help` lists the commands."
+    if command.endswith(".py") or command.startswith("-"):
+        advice = f"Did you mean `muster run {command}`?"
+    else:
+        advice = did_you_mean(command, COMMANDS, "`muster {}`") or "`muster --help` lists the commands."
     return MusterError(f"there is no command {command!r}. {advice}")

@@ -11,8 +11,8 @@ from muster.front import records
 from muster.jit import cache
 from muster.job.hosts import Host
 from muster.job.spec import JobSpec
-from muster.node.evidence import size_text
 from muster.node.strays import end_strays
+from muster.words import size_text
 
 
 def main(argv: list[str]) -> int:

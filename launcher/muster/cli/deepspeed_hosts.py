@@ -9,10 +9,11 @@ from argparse import ArgumentTypeError
 
 from muster.control import address
 from muster.errors import MusterError
-from muster.job.hosts import Host, fold, fold_numbers, read_hostfile
+from muster.job.hosts import Host, read_hostfile
 from muster.job.spec import MAX_RANKS_PER_NODE
 from muster.node import devices
 from muster.node.binding import numa_nodes
+from muster.words import fold, fold_numbers
 
 DEFAULT_HOSTFILE = "/job/hostfile"
 Choice = dict[str, set[int]]  # slots by host; none means the whole host

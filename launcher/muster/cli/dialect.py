@@ -14,6 +14,7 @@ from muster.cli.parser import Parser
 from muster.errors import MusterError, say
 from muster.job.environment import SHIM_MARK
 from muster.job.spec import JobSpec
+from muster.system import files
 
 
 class PeerParser(Parser):
@@ -99,13 +100,5 @@ def adopt_python(spec: JobSpec) -> None:
     """Where muster lives apart from the peer, as under pipx, ranks get the interpreter that the peer would give."""
     real = None if "python" in spec.sources else find_real(spec.dialect)
     if real and os.path.dirname(real) != os.path.dirname(sys.executable):
-        if named := re.fullmatch(rb"#!(/\S+/python[\d.]*)\n", first_line(real)):
-            spec.python = os.fsdecode(named[1])
-
-
-def first_line(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.readline(4096)
-    except OSError:
-        return b""
+        if named := re.match(r"#!(/\S+/python[\d.]*)\n", files.read(real)):
+            spec.python = named[1]

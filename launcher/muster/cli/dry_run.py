@@ -7,11 +7,11 @@ from typing import Any
 
 from muster import backends
 from muster.errors import MusterError
-from muster.job.hosts import fold_numbers
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.node.foresight import foresee
 from muster.node.setting import settle
+from muster.words import numbered
 
 
 def show(spec: JobSpec, as_json: bool) -> int:
@@ -73,7 +73,7 @@ def _warm_start(spec: JobSpec) -> dict[str, list[str]]:
 def _text(plan: dict[str, Any]) -> str:
     def share(node: dict[str, Any]) -> str:
         if node["ranks"]:
-            return f"rank{'s' * (len(node['ranks']) > 1)} {fold_numbers(node['ranks'])}"
+            return numbered("rank", node["ranks"])
         return f"{node['slots']} ranks" if node["slots"] else "ranks are counted there"
 
     rows = {

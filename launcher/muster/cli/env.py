@@ -8,8 +8,9 @@ import signal
 from muster.cli import options
 from muster.cli.parser import Parser
 from muster.errors import MusterError, say
-from muster.jit.cuda import Cuda, which
+from muster.jit.cuda import Cuda
 from muster.job import environment
+from muster.system.files import which
 
 
 def main(argv: list[str]) -> int:

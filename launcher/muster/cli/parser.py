@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from muster.errors import MusterError
+from muster.words import did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,9 +53,6 @@ class Parser(argparse.ArgumentParser):
         return known.get(word)
 
     def error(self, message: str) -> NoReturn:
-        import difflib
-
         unknown = re.match(r"unrecognized arguments: (-[^\s=]+)", message)
-        close = difflib.get_close_matches(unknown[1], self.options(), n=1) if unknown else []
-        advice = f"Did you mean {close[0]}?" if close else f"See `{self.prog} --help`."
+        advice = (unknown and did_you_mean(unknown[1], self.options())) or f"See `{self.prog} --help`."
         raise MusterError(f"{message.rstrip('.')}. {advice}")

@@ -1,13 +1,14 @@
 """`muster prebuild`: a job whose only purpose is the builds that come before its ranks."""
 
 import json
+from typing import Any
 
 from muster.cli import options, values
 from muster.cli.errand import ask_every_node
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.jit import ops
-from muster.job.hosts import fold
+from muster.words import fold_texts
 
 
 def main(argv: list[str]) -> int:
@@ -43,10 +44,14 @@ def main(argv: list[str]) -> int:
     if given.json:
         print(json.dumps({"ok": code == 0, "nodes": sorted(nodes, key=lambda node: node["host"])}, indent=2))
         return code
-    results: dict[str, list[str]] = {}
-    for node in nodes:
-        built = f"{', '.join(node['extensions'])} in {node['folder']}"
-        results.setdefault(built if node["extensions"] else "nothing needs building", []).append(node["host"])
-    for result, hosts in results.items():
-        print(f"{fold(hosts)}: {result}")
+    if nodes:
+        print(fold_texts((node["host"], _describe(node)) for node in nodes))
     return code
+
+
+def _describe(node: dict[str, Any]) -> str:
+    return (
+        f"{', '.join(node['extensions'])} in {node['folder']}"
+        if node["extensions"]
+        else "nothing needs building"
+    )

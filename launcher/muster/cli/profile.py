@@ -10,6 +10,7 @@ from muster.cli import options, values
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 from muster.job.textfile import read_text
+from muster.words import did_you_mean
 
 PROJECT_FILE = "muster.toml"
 _TABLES = ("env", "setup", "wrapper", "extension", "sbatch")
@@ -85,19 +86,14 @@ def _assign(spec: JobSpec, name: str, value: Any, path: str) -> None:
     elif name == "extension":
         from muster.job.extensions import parse_declared
 
-        if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
-            raise MusterError("write each one as a table: [[extension]].")
         spec.extensions.declared = parse_declared(value, os.path.dirname(path))
     elif name in _TABLES:
         single = values.one if name == "setup" else values.words
         setattr(spec, name, list(map(_text, value)) if isinstance(value, list) else single(_text(value)))
         spec.sources[name] = path
     elif not option or name == "profile":
-        import difflib
-
-        close = difflib.get_close_matches(name, {*options.OPTIONS, *_TABLES} - {"profile"}, n=1)
-        advice = f"Did you mean {close[0]}?" if close else "The keys are the options of `muster run`."
-        raise MusterError(f"there is no such key. {advice}")
+        advice = did_you_mean(name, {*options.OPTIONS, *_TABLES} - {"profile"})
+        raise MusterError(f"there is no such key. {advice or 'The keys are the options of `muster run`.'}")
     elif not option.read:
         if not isinstance(value, bool):
             raise MusterError("write true or false.")

@@ -7,6 +7,7 @@ import sys
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.job.environment import SHIM_MARK
+from muster.system import files
 
 PEERS = ("torchrun", "deepspeed")
 # Not `-m muster`: in the working folder, a file of the user's could stand in for one that we import.
@@ -28,19 +29,11 @@ def main(argv: list[str]) -> int:
         # The whole folder goes ahead on each rank's PATH, and a real command must never be overwritten.
         if (held := os.listdir(folder)) and not any(name.startswith(SHIM_MARK) for name in held):
             raise MusterError(f"{folder} already holds {min(held)}. Give the shims a folder of their own.")
-        _write(os.path.join(folder, SHIM_MARK), "", 0o666)
+        files.replace(os.path.join(folder, SHIM_MARK), "", 0o666)
         for peer in PEERS:
             command = shlex.join([sys.executable, "-c", _START, peer])
-            _write(os.path.join(folder, peer), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
+            files.replace(os.path.join(folder, peer), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
     except OSError as error:
         raise MusterError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     print(f'export PATH={shlex.quote(folder)}:"$PATH"')
     return 0
-
-
-def _write(path: str, text: str, mode: int) -> None:
-    """By a rename, since the nodes of a job may each do this while another runs the shim."""
-    draft = f"{path}.{os.urandom(4).hex()}"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(os.fsencode(text))
-    os.replace(draft, path)

@@ -7,8 +7,7 @@ from typing import Any
 from muster.cli.parser import Parser
 from muster.cli.ps import duration, moment
 from muster.front import records
-from muster.job.hosts import fold, fold_numbers
-from muster.node.evidence import size_text
+from muster.words import fold, fold_numbers, size_text
 
 # Later stages are drawn over earlier ones, since they overlap.
 _MARKS = {"connect": "c", "join": "j", "import": "i", "build": "b", "run": "="}

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from muster.cli import options, run, torchrun_options, values
-from muster.cli.dialect import adopt_python, first_line
+from muster.cli.dialect import adopt_python
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 from muster.job.variables import fill_in
+from muster.system import files
 
 T = TypeVar("T")
 _SAME_MEANING = {
@@ -76,7 +77,7 @@ def _set_command(spec: JobSpec, given: argparse.Namespace) -> None:
 
 
 def _is_python(program: str) -> bool:
-    is_script = first_line(shutil.which(program) or program).startswith(b"#!")
+    is_script = files.read(shutil.which(program) or program).startswith("#!")
     return bool(re.fullmatch(r"python[\d.]*", os.path.basename(program))) and not is_script
 
 

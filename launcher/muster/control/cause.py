@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from muster.control.messages import Failure, Stack
-from muster.job.hosts import fold, fold_numbers
+from muster.words import fate, fold, indent, numbered
 
 HUNG = 124  # as timeout(1) exits
 VERDICT = "muster: "  # begins the summary of a rank of our own, which has put its failure into words itself
@@ -126,22 +126,6 @@ def describe_stacks(stacks: list[Stack]) -> str:
     return "\n".join([*blocks[-20:], "; ".join(clauses[:2] + clauses[2:][-18:])])
 
 
-def fold_texts(texts: list[tuple[str, str]], name_hosts: bool = True) -> str:
-    """Each text once, with the hosts that it is true of."""
-    hosts = defaultdict(list)
-    for host, text in texts:
-        hosts[text].append(host)
-    return "\n".join(f"{fold(names)}: {text}" if name_hosts else text for text, names in hosts.items())
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-def indent(text: str) -> str:
-    return textwrap.indent(text.rstrip(), "  ")
-
-
 def _is_waiting(stack: Stack) -> bool:
     return bool(stack.frames and re.search(_WAITS, stack.frames[-1]))
 
@@ -162,13 +146,11 @@ def _who(members: Iterable[Failure | Stack], hosts: bool = True) -> str:
     where = fold(each.host for each in members)
     if not ranks:
         return where
-    return f"rank{'s' * (len(ranks) > 1)} {fold_numbers(ranks)}" + f" on {where}" * hosts
+    return numbered("rank", ranks) + f" on {where}" * hosts
 
 
 def _fate(failure: Failure) -> str:
-    if failure.code < 0:
-        return f"was killed by {signal_name(-failure.code)}"
-    return "failed" if failure.detail else f"exited with code {failure.code}"
+    return "failed" if failure.detail and failure.code >= 0 else fate(failure.code)
 
 
 def _complaint(failure: Failure) -> str:

@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 
 from muster.control import address
 from muster.control.channel import Channel, Mismatch, Stranger
-from muster.control.threads import in_thread, within
 from muster.errors import MusterError
 from muster.job.launch import Seat
+from muster.system.waiting import in_thread, within
+from muster.words import beneath
 
 _HEAD_START = 0.15  # that each address has over the next best
 _ANSWER = 4.0
@@ -66,7 +67,7 @@ async def dial(
         if lead and should_lead and await lead():
             return None
         waited = time.monotonic() - start
-        evidence = "".join(f"\n  {where:<24}  {what}" for where, what in findings.items())
+        evidence = beneath(f"{where:<24}  {what}" for where, what in findings.items())
         evidence = evidence or f"\n  {', '.join(seat.addresses)}: the name does not resolve"
         is_taken = seat.by_hand and len(seat.ports) == 1 and "listens" in evidence
         taken_since = min(taken_since, waited) if is_taken or should_lead else math.inf

@@ -24,9 +24,9 @@ from muster.control import cause
 from muster.control import messages as m
 from muster.control.address import is_loopback
 from muster.control.meeting import loopback_hint
-from muster.job.hosts import fold, fold_numbers
 from muster.job.launch import Launch
 from muster.job.plan import Offer, place
+from muster.words import fold, fold_texts, numbered
 
 Outbox = list[tuple[int, m.Message]]
 
@@ -280,14 +280,14 @@ class Job:
         absent = [index for index in range(self.most) if index not in self.seats]
         if self.seat.names:
             return fold(self.seat.names[index] for index in absent)
-        return f"node rank{'s' * (len(absent) > 1)} {fold_numbers(absent)} of {self.most} nodes"
+        return f"{numbered('node rank', absent)} of {self.most} nodes"
 
     def _report_problems(self) -> None:
         problems = {agent: each for agent, each in self.prepared.items() if each.problem}
         texts = [(self.members[agent].host, each.problem) for agent, each in problems.items()]
         self._finish(
             max(each.code for each in problems.values()),
-            cause.fold_texts(texts, name_hosts=self.most > 1 or bool(self.seat.names)),
+            fold_texts(texts, name_hosts=self.most > 1 or bool(self.seat.names)),
         )
 
     def _start(self) -> None:

@@ -18,6 +18,8 @@ from muster.jit import checks, folders, machine, mpi
 from muster.jit.checks import Finding, first_error, first_line, pip_install
 from muster.jit.child import Interpreter, TaskFailed
 from muster.jit.cuda import Cuda, cuda_major, header_version
+from muster.system.files import listing
+from muster.words import counted
 
 GIB = 1 << 30
 
@@ -77,7 +79,7 @@ class Node:
     def limits(self) -> Finding:
         files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        if 0 <= locked < GIB and folders.listing("/sys/class/infiniband"):
+        if 0 <= locked < GIB and listing("/sys/class/infiniband"):
             text = f"only {locked >> 10} KiB may be locked, too little for InfiniBand"
             return Finding("limits", "fault", text, "ulimit -l unlimited  # in Docker: --ulimit memlock=-1")
         if files < 4096:
@@ -119,8 +121,8 @@ class Node:
             backends = await self._probe("all_reduce")
         except TaskFailed as error:
             return Finding("all_reduce", "fault", first_line(str(error)), CURES["all_reduce"])
-        nodes = self._environ["WORLD_SIZE"]
-        return Finding("all_reduce", "ok", f"{' and '.join(backends)}, {nodes} node{'s' * (nodes != '1')}")
+        nodes = counted(int(self._environ["WORLD_SIZE"]), "node")
+        return Finding("all_reduce", "ok", f"{' and '.join(backends)}, {nodes}")
 
     async def ninja(self) -> Finding:
         return checks.ninja(await self._facts(), self._python)

@@ -7,7 +7,7 @@ import socket
 
 from muster.doctor import checks
 from muster.jit.child import Interpreter
-from muster.jit.cuda import which
+from muster.system.files import which
 
 
 async def examine(python: str, names: list[str], timeout: float, mpi_flavour: str | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster.jit.checks import Finding
-from muster.job.hosts import fold
+from muster.words import counted, fold
 
 
 def summarize(nodes: Mapping[str, list[Finding]]) -> dict[str, Any]:
@@ -37,7 +37,5 @@ def render(summary: Mapping[str, Any]) -> str:
     if summary["differences"]:
         lines.append(f"The nodes differ in: {', '.join(summary['differences'])}.")
     levels = [finding["level"] for finding in summary["findings"]]
-    counts = (
-        f"{levels.count(level)} {level}{'s' * (levels.count(level) != 1)}" for level in ("fault", "warning")
-    )
+    counts = (counted(levels.count(level), level) for level in ("fault", "warning"))
     return "\n".join([*lines, f"{fold(summary['hosts'])}: {', '.join(counts)}."])

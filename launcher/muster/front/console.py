@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from muster.job.logs import prefix_lines
-from muster.node.pipes import Valve, Writer, write_all
+from muster.system.pipes import Valve, Writer, write_all
 
 _MUSTER = -1
 

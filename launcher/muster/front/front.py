@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable
 
 from muster.control import messages as m
-from muster.control.cause import fold_texts
-from muster.control.threads import in_thread
 from muster.front.console import Console
 from muster.front.recorder import Recorder
 from muster.front.visitors import Visitors
 from muster.job.launch import Launch
 from muster.node.ranks import RESULT
 from muster.node.signals import watch_signals
+from muster.system.waiting import in_thread
+from muster.words import fold_texts
 
 _FOLD = 0.3  # how long a node's notice waits for the same from the others
 

@@ -15,7 +15,8 @@ from typing import Any
 from muster.control import messages as m
 from muster.front import records
 from muster.job.launch import Launch
-from muster.node.pipes import write_all
+from muster.system import files
+from muster.system.pipes import write_all
 
 _SECRET = r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API)?KEY(?:_|$)"
 _BACKLOG = 32 << 20
@@ -143,15 +144,11 @@ class Recorder:
         self._replace("job.json", dict(self.job))
         stamp = os.path.join(records.jobs_folder(), ".pruned")
         if not os.path.exists(stamp) or time.time() - os.path.getmtime(stamp) > _PRUNE_EVERY:
-            os.close(os.open(stamp, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600))
-            os.utime(stamp)
+            files.replace(stamp, "")
             threading.Thread(target=records.prune, daemon=True).start()
 
     def _replace(self, name: str, content: object) -> None:
-        path = os.path.join(self.folder, name)
-        with open(os.open(f"{path}.new", os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600), "w") as file:
-            file.write(json.dumps(content))
-        os.replace(f"{path}.new", path)
+        files.replace(f"{self.folder}/{name}", json.dumps(content))
 
     def _append(self, rank: int, stream: int, data: bytes) -> None:
         self.written += len(data)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from muster.errors import MusterError
 from muster.jit import cuda, folders, locks
 from muster.job.spec import JobSpec
+from muster.system.files import listing
 
 if TYPE_CHECKING:
     from muster.jit.child import Interpreter
@@ -157,7 +158,7 @@ class Builds:
         roots = (
             [self._prebuilder.root] if self._prebuilder else locks.torch_roots(self._environ, self._spec.cwd)
         )
-        return [*(folder for root in roots for folder in folders.listing(root)), *self._in_tree]
+        return [*(folder for root in roots for folder in listing(root)), *self._in_tree]
 
     def _interpreter(self) -> "Interpreter":
         from muster.jit.child import Interpreter

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muster.errors import MusterError
-from muster.jit.folders import home_cache, listing, local_root
+from muster.jit.folders import home_cache, local_root
+from muster.system.files import listing
 
 RECEIPT = ".muster.json"  # what a folder was built from; it travels with the build
 _MANIFEST = ".manifest.json"

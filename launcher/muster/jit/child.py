@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from muster.jit import tasks
+from muster.words import fate
 
 
 class TaskFailed(Exception):
@@ -63,13 +64,11 @@ class Interpreter:
         finally:
             tasks.kill_session(child.pid)
             child.stdin.close()
-            with contextlib.suppress(
-                subprocess.TimeoutExpired
-            ):  # its pipe closes a moment before it has ended
-                child.wait(2)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(2)  # its pipe closes a moment before it has ended
             code = child.returncode
         if not line.endswith(b"\n"):
-            how = f"was killed by signal {-code}" if code and code < 0 else "ended without an answer"
+            how = fate(code) if code and code < 0 else "ended without an answer"
             raise TaskDied(f"{self.python} {how}")
         answer = json.loads(line.removeprefix(tasks.ANSWER.encode()))
         if "error" in answer:

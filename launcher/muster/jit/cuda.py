@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 from muster.errors import MusterError
-from muster.jit.folders import cache_root, listing
+from muster.jit.folders import cache_root
+from muster.system.files import listing, read, which
 
 _SYSTEM = ("/usr", "/")  # compilers search these anyway, and naming them breaks #include_next
 _MACHINE = os.uname().machine
@@ -129,26 +130,19 @@ class Cuda:
         return None
 
 
-def which(program: str, environ: Mapping[str, str]) -> str | None:
-    """As shutil.which, whose import alone takes longer than all of this module's work."""
-    folders = [""] if "/" in program else environ.get("PATH", os.defpath).split(os.pathsep)
-    paths = (os.path.abspath(os.path.join(folder, program)) for folder in folders)
-    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
-
-
 def unique(items: list[str | None]) -> list[str]:
     return list(dict.fromkeys(item for item in items if item))
 
 
 def header_version(root: str, header: str, *macros: str) -> str:
     """The values that a header gives these macros, joined by dots."""
-    words = _read(f"{_holding(root, header)}/{header}").split()
+    words = read(f"{_holding(root, header)}/{header}").split()
     return ".".join(words[words.index(macro) + 1] for macro in macros if macro in words[:-1])
 
 
 def _site_folders(prefix: str, environ: Mapping[str, str]) -> Iterator[str]:
     yield from filter(os.path.isabs, environ.get("PYTHONPATH", "").split(os.pathsep))
-    lines = (line.partition("=") for line in _read(f"{prefix}/pyvenv.cfg").splitlines())
+    lines = (line.partition("=") for line in read(f"{prefix}/pyvenv.cfg").splitlines())
     venv = {key.strip(): value.strip() for key, _, value in lines}
     versions = [os.path.basename(path) for path in listing(f"{prefix}/lib") if "/lib/python3." in path]
     prefixes = [prefix]
@@ -166,7 +160,7 @@ def _site_folders(prefix: str, environ: Mapping[str, str]) -> Iterator[str]:
 
 def _torch_cuda(sites: list[str]) -> str | None:
     """The major version of the CUDA that torch was built with."""
-    text = next(filter(None, (_read(f"{site}/torch/version.py") for site in sites)), "")
+    text = next(filter(None, (read(f"{site}/torch/version.py") for site in sites)), "")
     values = [line.partition("=")[2].strip(" '\"") for line in text.splitlines() if line.startswith("cuda")]
     return values[0].partition(".")[0] if values and values[0] != "None" else None
 
@@ -178,7 +172,7 @@ def cuda_major(root: str) -> str:
 def _cudnn_gap(root: str) -> str:
     """What this cuDNN lacks: a header that cudnn.h includes, or the library of its version."""
     folder = _holding(root, "cudnn.h")
-    lines = _read(f"{folder}/cudnn.h").splitlines()
+    lines = read(f"{folder}/cudnn.h").splitlines()
     included = [line.split()[-1].strip('"<>') for line in lines if line.startswith("#include")]
     for header in ["cudnn_version.h", *filter(_is_cudnn, included)]:
         if not os.path.exists(f"{folder}/{header}"):
@@ -211,11 +205,3 @@ def _holding(root: str, header: str) -> str:
 
 def _is_cudnn(path: str) -> bool:
     return os.path.basename(path).startswith(("cudnn", "libcudnn"))
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read(16384)  # versions are defined near the top
-    except OSError:
-        return ""

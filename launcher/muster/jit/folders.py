@@ -15,14 +15,6 @@ _NETWORK = (
 _LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuse.squashfuse", "fuseblk")  # what rootless containers run on
 
 
-def listing(folder: str) -> list[str]:
-    """The paths in a folder, sorted; none if there is no such folder."""
-    try:
-        return [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
-    except OSError:
-        return []
-
-
 def walk(roots: list[str], skip: tuple[str, ...], limit: int) -> Iterator[str]:
     """At most `limit` paths under the roots, shallowest first, so that a data set cannot stall a search."""
     queue = list(roots)

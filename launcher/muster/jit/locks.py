@@ -8,7 +8,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from muster.jit.folders import is_shared, listing, walk
+from muster.jit.folders import is_shared, walk
+from muster.system.files import listing
 
 
 def torch_roots(environ: Mapping[str, str], cwd: str) -> list[str]:

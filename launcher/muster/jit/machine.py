@@ -1,18 +1,18 @@
 """What a build takes from the machine: the key of its result, and room for compilers."""
 
-import contextlib
 import glob
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+
+from muster.system import cgroup, files, nvidia
 
 CPUINFO = "/proc/cpuinfo"
 MEMORY_PER_COMPILER = 2 << 30  # a file that includes torch/extension.h takes about this
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
-_CPU_QUOTA_V1 = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
 # What changes a build, mostly without showing in the commands that ninja compares.
 _VARIABLES = (
     *("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "PE_ENV", "CRAY_CPU_TARGET", "DS_ACCELERATOR"),
@@ -44,20 +44,10 @@ def gpu_architectures(environ: Mapping[str, str]) -> list[str]:
     visible = environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1"):
         return []
-    found = set()
+    found = nvidia.architectures()
     for properties in glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"):  # AMD
-        with contextlib.suppress(OSError):
-            lines = Path(properties).read_text().splitlines()
-            found |= {line for line in lines if line.startswith("gfx_target_version") and line[-2:] != " 0"}
-    if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg"):
-        import pynvml
-
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                device = pynvml.nvmlDeviceGetHandleByIndex(index)
-                found.add("{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(device)))
-            pynvml.nvmlShutdown()
+        lines = files.read(properties).splitlines()
+        found |= {line for line in lines if line.startswith("gfx_target_version") and line[-2:] != " 0"}
     return sorted(found) + ([visible] if visible and len(found) > 1 else [])
 
 
@@ -65,25 +55,8 @@ def compiler_slots(environ: Mapping[str, str], granted_cpus: int | None) -> int:
     """How many compilers may run at once."""
     import psutil
 
-    limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // MEMORY_PER_COMPILER]
+    memory = min(psutil.virtual_memory().available, cgroup.memory_limit() or sys.maxsize)
     asked = (granted_cpus, environ.get("MAX_JOBS"), environ.get("SLURM_CPUS_ON_NODE"))
+    limits = [len(os.sched_getaffinity(0)), memory // MEMORY_PER_COMPILER, cgroup.cpu_limit()]
     limits += [int(limit) for limit in map(str, asked) if limit.isdecimal() and int(limit)]
-    limits += cgroup_slots(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
-    return max(1, min(limits))
-
-
-def cgroup_slots(membership: str, mount: Path) -> list[int]:
-    """The compilers that each limit of a container or a Slurm job allows, under cgroups v1 and v2."""
-    limits = []
-    for line in membership.splitlines():
-        _, controller, path = line.split(":", 2)
-        for level in (Path(path), *Path(path).parents):
-            folder = mount / controller / str(level).lstrip("/")
-            for files in (["memory.max"], ["memory.limit_in_bytes"], ["cpu.max"], _CPU_QUOTA_V1):
-                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                    amount, *period = (
-                        int(word) for name in files for word in (folder / name).read_text().split()
-                    )
-                    if amount > 0:
-                        limits.append(amount // (period[0] if period else MEMORY_PER_COMPILER))
-    return limits
+    return max(1, min(limit for limit in limits if limit is not None))

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 from muster.jit.checks import Finding, first_line, pip_install
 from muster.jit.child import Interpreter, TaskFailed
-from muster.jit.cuda import unique, which
+from muster.jit.cuda import unique
 from muster.jit.folders import walk
+from muster.system.files import which
 
 _FAMILIES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 # Debian and Cray give MPICH's library another name than the one that wheels look for.

@@ -16,6 +16,7 @@ from muster.errors import MusterError
 from muster.jit import cache, checks, folders, locks, machine
 from muster.jit.child import Interpreter, TaskDied, TaskFailed
 from muster.jit.ops import Extension
+from muster.system.waiting import cancel, together
 
 FIRST_PROGRESS = 10.0  # seconds; later lines come more rarely
 
@@ -67,13 +68,7 @@ class Prebuilder:
             async with turn:
                 await self._provide(extension, slots // side_by_side, extension in asked)
 
-        builds = [asyncio.create_task(provide(extension)) for extension in missing]
-        try:
-            await asyncio.gather(*builds)
-        finally:
-            for build in builds:
-                build.cancel()
-            await asyncio.wait(builds)
+        await together(*map(provide, missing))
 
     async def publish(self) -> None:
         if self._managed and not self._faults:
@@ -156,9 +151,8 @@ class Prebuilder:
         name, started = extension["name"], time.monotonic()
         receipt = self._receipt(extension)
         if receipt and not self._matches(receipt, extension):
-            for folder in receipt[
-                "folders"
-            ]:  # ninja sees neither a new CPU nor a new source with an old date
+            # ninja sees neither a new CPU nor a new source with an old date.
+            for folder in receipt["folders"]:
                 Path(self.root, folder, ".ninja_log").unlink(missing_ok=True)
         self._say(f"building {name}")
         with open(log, "wb") as output:
@@ -172,8 +166,7 @@ class Prebuilder:
                     done = ", {} of {} steps done".format(*steps[-1]) if steps else ""
                     self._say(f"still building {name} after {time.monotonic() - started:.0f} s{done}")
             finally:
-                build.cancel()
-                await asyncio.wait([build])
+                await cancel(build)
         built = build.result()
         names = [folder.removeprefix(f"{self.root}/") for folder in built["folders"]]
         receipt = {

@@ -2,12 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Mapping
 
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
+from muster.system.files import which
+from muster.words import beneath
 
 # A folder on PATH that holds this file stays ahead of the job's own environment.
 SHIM_MARK = ".muster-shims"
@@ -46,7 +47,7 @@ def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     for name, template in spec.env_templates.items():
         environ[name] = expand(template, environ)
     environ.update(spec.env, PWD=spec.cwd, MUSTER_JOB_ID=spec.id)
-    if own_bin := _own_bin(shutil.which(spec.python, path=environ.get("PATH"))):
+    if own_bin := _own_bin(which(spec.python, environ)):
         folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if folder != own_bin]
         shims = [folder for folder in folders if os.path.exists(os.path.join(folder, SHIM_MARK))]
         environ["PATH"] = ":".join([*shims, own_bin, *(folder for folder in folders if folder not in shims)])
@@ -65,7 +66,7 @@ def expand(template: str, environ: Mapping[str, str]) -> str:
 def _own_bin(python: str | None) -> str | None:
     """The `bin` of the interpreter's venv or conda environment. A system folder is never moved up."""
     if python:
-        folder = os.path.dirname(os.path.abspath(python))
+        folder = os.path.dirname(python)
         if any(os.path.exists(os.path.join(folder, "..", mark)) for mark in ("pyvenv.cfg", "conda-meta")):
             return folder
     return None
@@ -91,6 +92,6 @@ def _after_setup(lines: list[str], environ: Mapping[str, str]) -> dict[str, str]
         err.seek(0)
         _, reached_end, table = out.read().partition(b"\0\0")
         if code or not reached_end:
-            words = "".join(f"  {line}\n" for line in err.read().splitlines()[-10:])
-            raise MusterError(f"the set-up lines ended with code {code}.\n{words}Correct them and run again.")
+            words = beneath(err.read().splitlines()[-10:])
+            raise MusterError(f"the set-up lines ended with code {code}.{words}\nCorrect them and run again.")
     return dict(entry.split("=", 1) for entry in os.fsdecode(table).split("\0") if "=" in entry)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from muster.errors import MusterError
+from muster.words import did_you_mean
 
 # Beside name, sources and callable, the keys are arguments of torch.utils.cpp_extension.load.
 _PATH_LISTS = ("sources", "extra_include_paths")
@@ -38,10 +39,7 @@ def _parse(table: dict[str, Any], folder: str) -> dict[str, Any]:
 
     for key, value in table.items():
         if key not in _KEYS:
-            import difflib
-
-            close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
-            advice = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_KEYS)}."
+            advice = did_you_mean(key.lower(), _KEYS) or f"The keys are {', '.join(_KEYS)}."
             raise wrong(f"has the unknown key {key!r}. {advice}")
         if key in _LISTS and not (isinstance(value, list) and all(_is_text(item) for item in value)):
             raise wrong(f'has {key} = {value!r}. Write a list of strings: {key} = ["..."].')

@@ -81,23 +81,6 @@ def merge(hosts: Iterable[Host]) -> list[Host]:
     return list(merged.values())
 
 
-def fold(names: Iterable[str]) -> str:
-    """`gpu[01-04]`, for messages."""
-    unique = list(dict.fromkeys(names))
-    if len(unique) < 2 or not all(re.fullmatch(r"[a-zA-Z][\w.-]*", name) for name in unique):
-        return ",".join(unique)
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
-    return str(NodeSet.fromlist(unique, resolver=RESOLVER_NOGROUP))
-
-
-def fold_numbers(numbers: Iterable[int]) -> str:
-    """`0-1,3-63`, for messages."""
-    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
-
-
 def _split(text: str) -> list[str]:
     """Split at the commas and spaces outside brackets."""
     if not re.fullmatch(r"[^\[\]]*(?:\[[^\[\]]*\][^\[\]]*)*", text):

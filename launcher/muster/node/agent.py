@@ -7,11 +7,10 @@ import socket
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from muster.control import messages as m
 from muster.control.state import beat_interval
-from muster.control.threads import in_thread
 from muster.errors import MusterError
 from muster.jit import Builds
 from muster.job import variables
@@ -22,10 +21,12 @@ from muster.node.forks import Forks
 from muster.node.forkserver.scratch import memory_file
 from muster.node.logs import Logs
 from muster.node.membership import Membership
-from muster.node.pipes import path_of, write_all
 from muster.node.ranks import Ranks, Uplink
 from muster.node.setting import Setting, settle
+from muster.system.pipes import path_of, write_all
+from muster.system.waiting import cancel, in_thread, together
 
+T = TypeVar("T")
 # A scheduler signals one process after another. Wait for it to finish, to see whether the ranks had theirs.
 _SCHEDULER_SWEEP, _PLAIN_SWEEP = 0.3, 0.03
 
@@ -41,25 +42,25 @@ class Agent:
         self.ranks: Ranks | None = None
         self.late: dict[str, str] = {}
         self.spans: dict[str, list[float]] = {}
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.arriving: set[int] = set()  # signals about to be passed on
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.signals_due: set[int] = set()  # signals about to be passed on
         self.suspended = False
         self.heartbeat = memory_file("heartbeat")
         self.end: asyncio.Future[m.Finished] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> m.Finished:
-        work = [self._spawn(job) for job in (self._arrive(), self._obey(), self._beat())]
+        arriving = self._spawn(self._arrive())
+        self._spawn(self._obey())
+        self._spawn(self._beat())
         try:
             finished = await self.end
-            work[0].cancel()
+            arriving.cancel()
             if self.ranks:  # they are gone already, unless we have lost the coordinator
                 self.ranks.stop(m.Stop(signal.SIGTERM))
                 await self.ranks.gone()
             return finished
         finally:
-            for task in self.tasks:
-                task.cancel()
-            await asyncio.gather(*self.tasks, return_exceptions=True)
+            await cancel(*self.tasks)
             if self.forks:
                 self.forks.close()
 
@@ -88,7 +89,7 @@ class Agent:
 
         async def deliver() -> None:
             await self._let_signals_settle()
-            self.arriving.remove(number)
+            self.signals_due.remove(number)
             if self.ranks and not self.ranks.empty.is_set():
                 self.ranks.deliver(number, from_outside=True)
 
@@ -96,8 +97,8 @@ class Agent:
             self.suspended = number == signal.SIGSTOP
             if self.ranks:
                 self.ranks.deliver(number)
-        elif number not in self.arriving:
-            self.arriving.add(number)
+        elif number not in self.signals_due:
+            self.signals_due.add(number)
             self._spawn(deliver())
 
     async def _arrive(self) -> None:
@@ -113,8 +114,7 @@ class Agent:
         with self._span("join"):
             await self.membership.join(slots)
         if preparing:
-            await preparing
-            problem = self.problem
+            problem = await preparing
         self.send(m.Prepared(self.spans, str(problem or ""), problem.code if problem else 0))
 
     def _start_forks(self, setting: Setting) -> None:
@@ -132,7 +132,7 @@ class Agent:
         late += [devices.granted(environ)[0]] if spec.virtual_local_rank else []
         self.forks = Forks(spec, setting.python, environ, late, self._on_event)
 
-    async def _prepare(self) -> None:
+    async def _prepare(self) -> MusterError | None:
         assert self.forks
         forks = self.forks
 
@@ -145,16 +145,11 @@ class Agent:
             with self._span("build"):
                 self.late |= await self.builds.prepare(imports)
 
-        self.problem: MusterError | None = None
-        stages = [asyncio.create_task(preload()), asyncio.create_task(build())]
         try:
-            await asyncio.gather(*stages)
+            await together(preload(), build())
         except MusterError as error:
-            self.problem = error
-        finally:
-            for stage in stages:
-                stage.cancel()
-            await asyncio.gather(*stages, return_exceptions=True)
+            return error
+        return None
 
     def _hear(self, message: m.Message) -> None:
         """From the coordinator. Starts and stops wait their turn; nothing else does."""
@@ -238,8 +233,8 @@ class Agent:
         if not self.end.done():
             self.end.set_result(finished)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        def on_done(task: "asyncio.Task[None]") -> None:
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        def on_done(task: "asyncio.Task[T]") -> None:
             self.tasks.discard(task)
             if isinstance(error := None if task.cancelled() else task.exception(), MusterError):
                 self._finish(m.Finished(error.code, str(error), host=self.host))
@@ -257,7 +252,7 @@ class Agent:
         self.spans[stage] = [round(moment - self.born, 3) for moment in (start, time.monotonic())]
 
 
-def _reporting(doing: str, work: Callable[[], Any]) -> Any:
+def _reporting(doing: str, work: Callable[[], T]) -> T:
     try:
         return work()
     except OSError as error:

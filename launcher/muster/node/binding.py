@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from muster.errors import MusterError
-from muster.job.hosts import fold_numbers
 from muster.job.spec import JobSpec
 from muster.node import devices
+from muster.system import nvidia
+from muster.system.files import read
+from muster.words import fold_numbers
 
 SYS = "/sys"
 _MAX_CPUS = 1 << 16
@@ -59,8 +61,8 @@ def numa_nodes() -> dict[int, list[int]]:
     allowed = os.sched_getaffinity(0)
     folder = f"{SYS}/devices/system/node"
     nodes = {
-        number: sorted(allowed.intersection(cpu_list(_read(f"{folder}/node{number}/cpulist"))))
-        for number in cpu_list(_read(f"{folder}/online"))
+        number: sorted(allowed.intersection(cpu_list(read(f"{folder}/node{number}/cpulist"))))
+        for number in cpu_list(read(f"{folder}/online"))
     }
     return {number: cpus for number, cpus in nodes.items() if cpus} or {0: sorted(allowed)}
 
@@ -68,36 +70,15 @@ def numa_nodes() -> dict[int, list[int]]:
 def _homes(local_size: int, environ: dict[str, str]) -> list[list[int]]:
     """The CPUs of each rank's NUMA node: its GPU's, or without one, the next in an even spread."""
     nodes = numa_nodes()
-    spread, of_gpus = list(nodes.values()), dict(enumerate(_nodes_of_gpus(environ)))
+    gpus = nvidia.pci_addresses(devices.granted(environ)[1])
+    of_gpus = {
+        rank: int(read(f"{SYS}/bus/pci/devices/{gpu}/numa_node") or -1) for rank, gpu in enumerate(gpus)
+    }
+    spread = list(nodes.values())
     return [
         nodes.get(of_gpus.get(rank, -1)) or spread[rank * len(spread) // local_size]
         for rank in range(local_size)
     ]
-
-
-def _nodes_of_gpus(environ: dict[str, str]) -> list[int]:
-    import pynvml
-
-    def node_of(entry: str) -> int:
-        by_index = entry.isdecimal()
-        gpu = (
-            pynvml.nvmlDeviceGetHandleByIndex(int(entry))
-            if by_index
-            else pynvml.nvmlDeviceGetHandleByUUID(entry)
-        )
-        pci = pynvml.nvmlDeviceGetPciInfo(gpu)
-        return int(
-            _read(f"{SYS}/bus/pci/devices/{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0/numa_node") or -1
-        )
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            return [node_of(entry) for entry in devices.granted(environ)[1]]
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return []
 
 
 def _near(mode: str, home: list[int], place: int, sharers: int, allowed: list[int]) -> list[int]:
@@ -124,16 +105,16 @@ def _share(cores: list[list[int]], ranks: int) -> int:
 
 
 def _core(cpu: str) -> str:
-    return _read(f"{cpu}/topology/thread_siblings_list") or cpu
+    return read(f"{cpu}/topology/thread_siblings_list") or cpu
 
 
 def _socket(cpu: str) -> str:
-    return _read(f"{cpu}/topology/physical_package_id")
+    return read(f"{cpu}/topology/physical_package_id")
 
 
 def _last_cache(cpu: str) -> str:
-    caches = sorted(glob.glob(f"{cpu}/cache/index*"), key=lambda cache: _read(f"{cache}/level"))
-    return _read(f"{caches[-1]}/shared_cpu_list") if caches else ""
+    caches = sorted(glob.glob(f"{cpu}/cache/index*"), key=lambda cache: read(f"{cache}/level"))
+    return read(f"{caches[-1]}/shared_cpu_list") if caches else ""
 
 
 def _grouped(cpus: list[int], part: Callable[[str], str]) -> list[list[int]]:
@@ -145,12 +126,3 @@ def _grouped(cpus: list[int], part: Callable[[str], str]) -> list[list[int]]:
 
 def _flat(groups: Iterable[list[int]]) -> list[int]:
     return sorted(cpu for group in groups for cpu in group)
-
-
-def _read(path: str) -> str:
-    """Sandboxes show only a part of /sys."""
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return ""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.job.spec import JobSpec
+from muster.system import files, nvidia
 
 # The innermost comes first: HIP's list counts within ROCr's.
 VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -20,7 +21,7 @@ def granted(environ: Mapping[str, str]) -> tuple[str, list[str]]:
             # CUDA reads up to the first entry that is no device.
             end = next(i for i, entry in enumerate(entries) if entry in ("", "NoDevFiles") or entry[0] == "-")
             return variable, entries[:end]
-    for variable, count in ((VARIABLES[0], _nvidia), (VARIABLES[1], _amd), (VARIABLES[3], _intel)):
+    for variable, count in ((VARIABLES[0], nvidia.count), (VARIABLES[1], _amd), (VARIABLES[3], _intel)):
         if found := count():
             return variable, [str(index) for index in range(found)]
     return VARIABLES[0], []
@@ -53,20 +54,6 @@ def count_slots(spec: JobSpec, host: Host | None, environ: Mapping[str, str]) ->
     return gpus or (cpus if spec.nproc == "auto" else 1)
 
 
-def _nvidia() -> int:
-    if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
-        return 0
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        count: int = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return 0
-    return count
-
-
 def _amd() -> int:
     return len(_render_nodes("0x1002")) if os.path.exists("/dev/kfd") else 0
 
@@ -77,10 +64,6 @@ def _intel() -> int:
 
 
 def _render_nodes(vendor: str) -> list[str]:
-    found = []
-    for node in glob.glob("/dev/dri/renderD*"):
-        device = os.path.realpath(f"/sys/class/drm/{os.path.basename(node)}/device")
-        if os.access(node, os.W_OK) and os.path.exists(f"{device}/vendor"):
-            with open(f"{device}/vendor") as file:
-                found += [device] * (file.read().strip() == vendor)
-    return found
+    usable = (os.path.basename(node) for node in glob.glob("/dev/dri/renderD*") if os.access(node, os.W_OK))
+    found = (os.path.realpath(f"/sys/class/drm/{name}/device") for name in usable)
+    return [device for device in found if files.read(f"{device}/vendor") == vendor]

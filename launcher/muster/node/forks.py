@@ -17,6 +17,7 @@ from muster.node.forkserver import tree, wire
 from muster.node.forkserver.scratch import memory_file
 from muster.node.lessons import Lessons, changed_at, unchanged
 from muster.node.signals import PASSED_ON
+from muster.words import beneath, fate
 
 BOOT = os.path.join(os.path.dirname(forkserver.__file__), "boot.py")
 
@@ -155,19 +156,18 @@ class Forks:
         process = self.process
         self.close()
         self.words.seek(0)
-        words = "".join(f"\n  {line}" for line in self.words.read().splitlines()[-10:])
+        words = beneath(self.words.read().splitlines()[-10:])
         code = process.returncode
-        fate = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
         if not self.imports.done():
             self.imports.set_result(frozenset())
         if self.ready.done():
             self.spoilt = True
-            self.on_event("orphaned", f"muster's fork server {fate}, and took the ranks with it{words}")
+            self.on_event("orphaned", f"muster's fork server {fate(code)}, and took the ranks with it{words}")
         elif code < 0 and code != -signal.SIGKILL and self.sources and not self.spec.cold:
             self.spec.cold = True  # an import crashed; let the ranks meet it, and show its stack
             self.ready.set_result(None)
         else:
-            text = f"{self.python} {fate} before any rank had started.{words}\nCheck that interpreter and --python."
+            text = f"{self.python} {fate(code)} before any rank had started.{words}\nCheck that interpreter and --python."
             self.ready.set_exception(MusterError(text, code=1))
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from muster.control import messages as m
-from muster.control.threads import in_thread
 from muster.node.output import open_terminal
-from muster.node.pipes import write_all
+from muster.system.pipes import write_all
+from muster.system.waiting import in_thread
 
 
 class Keyboard:

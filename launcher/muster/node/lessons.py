@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from muster.job.folders import cache_home
 from muster.job.spec import JobSpec
+from muster.system import files
 
 
-def unchanged(files: dict[str, int]) -> bool:
-    return all(changed_at(path) == time for path, time in files.items())
+def unchanged(sources: dict[str, int]) -> bool:
+    return all(changed_at(path) == time for path, time in sources.items())
 
 
 def changed_at(path: str) -> int:
@@ -27,17 +28,15 @@ class Lessons:
         self._known: dict[str, tuple[str, dict[str, int]]] = {}
         with suppress(OSError, ValueError, TypeError, AttributeError), open(self._path) as file:
             self._known = {
-                name: (why, files) for name, (why, files) in json.load(file).items() if unchanged(files)
+                name: (why, sources) for name, (why, sources) in json.load(file).items() if unchanged(sources)
             }
 
     @property
     def refused(self) -> dict[str, str]:
         return {module: reason for module, (reason, _) in self._known.items()}
 
-    def learn(self, modules: list[str], reason: str, files: dict[str, int]) -> None:
-        self._known.update(dict.fromkeys(modules, (reason, files)))
+    def learn(self, modules: list[str], reason: str, sources: dict[str, int]) -> None:
+        self._known.update(dict.fromkeys(modules, (reason, sources)))
         with suppress(OSError):  # then it is learnt again next time
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-            with open(draft := f"{self._path}.{os.urandom(4).hex()}", "w") as file:
-                json.dump(self._known, file)
-            os.replace(draft, self._path)
+            files.replace(self._path, json.dumps(self._known))

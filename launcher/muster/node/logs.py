@@ -12,7 +12,7 @@ from muster.control.messages import Failure
 from muster.job.logs import EVERY_RANK, prefix_lines
 from muster.job.plan import Placement
 from muster.job.spec import JobSpec
-from muster.node.pipes import write_all
+from muster.system.pipes import write_all
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"

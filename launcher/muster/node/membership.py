@@ -10,9 +10,9 @@ from muster.control import address, meeting
 from muster.control import messages as m
 from muster.control.channel import Channel
 from muster.control.coordinator import BEAT, Coordinator, patience
-from muster.control.threads import in_thread, within
 from muster.errors import MusterError
 from muster.job.launch import Launch
+from muster.system.waiting import in_thread, within
 
 
 class Membership:

@@ -7,7 +7,7 @@ import struct
 import termios
 from collections.abc import Callable
 
-from muster.node.pipes import Reader, Valve
+from muster.system.pipes import Reader, Valve
 
 MAX_LINE = 64 << 20  # a longer one is passed on in pieces
 # How long an unfinished line waits for its end. Someone watches a terminal or a progress bar.

@@ -23,8 +23,8 @@ from muster.node.forkserver.scratch import memory_file
 from muster.node.keyboard import Keyboard
 from muster.node.logs import Logs, RankLog
 from muster.node.output import Output
-from muster.node.pipes import Valve, path_of
 from muster.node.setting import Setting
+from muster.system.pipes import Valve, path_of
 
 RESULT = 3  # beside stdout and stderr, the stream of what muster.launch returns
 # As muster found it, and as the ranks get it. We need three descriptors a rank.

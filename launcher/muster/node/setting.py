@@ -1,7 +1,6 @@
 """Makes a node ready for a job, or says what it lacks, before any rank starts."""
 
 import os
-import shutil
 import socket
 import sys
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from muster.job.launch import Launch
 from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec
 from muster.node import devices
 from muster.node.binding import Binding, bind
+from muster.system.files import which
 
 
 @dataclass
@@ -95,7 +95,7 @@ def _check_target(launch: Launch, environ: dict[str, str]) -> None:
     elif kind == "script" and not os.access(target, os.R_OK):
         if os.path.exists(target):
             raise MusterError(f"the script {target} cannot be read. Check its permissions.")
-        is_program = shutil.which(target, path=environ.get("PATH"))
+        is_program = which(target, environ)
         advice = "Check the path, or give -m for a module."
         if is_program:
             advice = (
@@ -105,6 +105,6 @@ def _check_target(launch: Launch, environ: dict[str, str]) -> None:
 
 
 def _find(program: str, environ: dict[str, str], what: str, check: str) -> str:
-    if found := shutil.which(program, path=environ.get("PATH")):
+    if found := which(program, environ):
         return found
     raise MusterError(f"there is no {what} {program}. Check {check}.")

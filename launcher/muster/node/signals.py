@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from muster.control import messages as m
-from muster.control.cause import signal_name
 from muster.job.spec import JobSpec
+from muster.words import signal_name
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _ONE_KEYSTROKE = 0.05  # a wrapper such as `timeout` repeats the Ctrl-C that we also had from the terminal

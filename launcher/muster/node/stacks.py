@@ -7,9 +7,9 @@ import shutil
 import subprocess
 from contextlib import suppress
 
-from muster.control.threads import in_thread
 from muster.node import forkserver
 from muster.node.forkserver.rank import STACK_SIGNAL
+from muster.system.waiting import in_thread
 
 _PATIENCE = 2.0
 _OURS = os.path.dirname(forkserver.__file__)

@@ -5,8 +5,8 @@ import textwrap
 from typing import Any
 
 from muster.backends.ray import remains, tables
-from muster.control.cause import indent
 from muster.job.spec import JobSpec
+from muster.words import indent
 
 MARK = "muster_job_id"  # in the metadata of the program's Ray jobs
 

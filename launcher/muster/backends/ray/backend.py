@@ -20,6 +20,7 @@ from muster.job import environment
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
+from muster.words import fate
 
 if TYPE_CHECKING:
     from muster.backends.driver import Driver
@@ -130,8 +131,6 @@ async def _relay(driver: Driver, node: int, actor: Any) -> None:
 
     import ray
 
-    from muster.backends.process import fate
-
     async def write() -> None:
         with suppress(ray.exceptions.RayError):  # the reader reports it
             while True:  # one at a time, since the actor's threads keep no order
@@ -146,7 +145,7 @@ async def _relay(driver: Driver, node: int, actor: Any) -> None:
             while driver.valve.behind:
                 await asyncio.sleep(0.01)
         line.decoders[2].feed(read[1] + b"\n")
-        line.end(fate("the agent", read[0]))
+        line.end(f"the agent {fate(read[0])}")
     except ray.exceptions.RayError as error:
         line.end(f"Ray lost the actor: {_why(error)}")
     finally:

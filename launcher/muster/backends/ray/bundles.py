@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 from muster.node.devices import VARIABLES
+from muster.words import counted
 
 Resources = dict[str, float]
 
@@ -57,12 +58,8 @@ def fit(bundles: Iterable[Resources], nodes: Iterable[Resources]) -> bool:
 
 def describe(nodes: Iterable[Resources]) -> str:
     """As in "2 nodes with 4 CPUs and 2 GPUs, 1 node with 4 CPUs"."""
-
-    def count(number: float, thing: str) -> str:
-        return f"{number:g} {thing}{'s' * (number != 1)}"
-
     kinds = [
-        f"{count(number, 'node')} with {count(cpus, 'CPU')}" + f" and {count(gpus, 'GPU')}" * bool(gpus)
+        f"{counted(number, 'node')} with {counted(cpus, 'CPU')}" + f" and {counted(gpus, 'GPU')}" * bool(gpus)
         for (gpus, cpus), number in sorted(Counter(map(_size, nodes)).items(), reverse=True)
     ]
     return ", ".join(kinds) or "no node"

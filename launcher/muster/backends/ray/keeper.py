@@ -15,7 +15,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
 from muster.backends import seats
-from muster.backends.process import fate
 from muster.backends.ray import daemons, program, tables
 from muster.backends.ray.address import PRIVATE_FOLDER
 from muster.backends.ray.connection import connected, require_ray
@@ -29,6 +28,7 @@ from muster.job.spec import JobSpec
 from muster.node.forkserver import tree
 from muster.node.setting import settle
 from muster.node.signals import PASSED_ON
+from muster.words import counted, fate
 
 _PATIENCE = 180  # for Ray to start, with all its imports, from a busy shared disk
 _POLL = 0.05
@@ -73,7 +73,7 @@ class Keeper:
         with connected(cluster):
             while (joined := len(tables.live_nodes())) < self.size:
                 self._bide(f"only {joined} of {self.size} nodes joined Ray")
-        speaker(self.spec)(f"Ray is up at {cluster}, on {self.size} node{'s' * (self.size > 1)}")
+        speaker(self.spec)(f"Ray is up at {cluster}, on {counted(self.size, 'node')}")
         if code := program.run_on(self.spec, cluster, take):
             raise MusterError(text, code)
 
@@ -108,7 +108,7 @@ class Keeper:
 
     def _watch(self, name: str, pid: int) -> None:
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        self.deaths.append(fate(f"Ray's {name} on {self.host}", code) + ".")
+        self.deaths.append(f"Ray's {name} on {self.host} {fate(code)}.")
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _dial(self) -> socket.socket | None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from muster.node import evidence
+from muster.system import cgroup, files
 
 
 class Remains(NamedTuple):
@@ -20,7 +20,7 @@ def examine(node: str, worker: str, pid: int) -> Remains:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    for module in (sys.modules[__name__], evidence):  # the node may lack muster
+    for module in (sys.modules[__name__], cgroup, files):  # the node may lack muster
         ray.cloudpickle.register_pickle_by_value(module)
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     look = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_look)
@@ -42,7 +42,7 @@ def _look(worker: str, pid: int) -> tuple[str, bool, int]:
     if crashes := [at for at, line in enumerate(lines) if line.startswith("Fatal Python error")]:
         return "\n".join(takewhile(_is_the_users, lines[crashes[-1] :][:8])), False, 0
     is_killed = b"Killed process %d (ray" % pid in _kernel_log()
-    return "\n".join(lines[-6:]), is_killed, evidence.Evidence().kills
+    return "\n".join(lines[-6:]), is_killed, cgroup.kills_for_memory()
 
 
 def _is_the_users(line: str) -> bool:

@@ -28,13 +28,11 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
 class Process:
     def __init__(self, pid: int) -> None:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
-        fields = rest.split()
-        self.pid, self.name = pid, os.fsdecode(name)
+            fields = file.read().rpartition(b")")[2].split()
+        self.pid = pid
         # A main thread that has ended reads as a zombie while the other threads run on.
         self.ended = fields[0] == b"Z" and fields[17] == b"1"
         self.parent, self.group, self.session = map(int, fields[1:4])
-        self.born = int(fields[19])
 
 
 def descendants(root: int, spare: Callable[[Process], bool] = lambda _: False) -> list[Process]:

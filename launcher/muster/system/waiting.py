@@ -1,8 +1,8 @@
-"""Blocking calls from asyncio."""
+"""Waits in asyncio: for a blocking call, for a while, and for several things at once."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -31,3 +31,21 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
 async def within(seconds: float, waited_for: "asyncio.Future[T]", default: T) -> T:
     done, _ = await asyncio.wait([waited_for], timeout=seconds)
     return waited_for.result() if done else default
+
+
+async def together(*work: Coroutine[Any, Any, None]) -> None:
+    """The first error, or our own cancellation, cancels the rest."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        # Not gather, whose own cancelling would come on top of ours, and cut their clean-up short.
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))[0]:
+            task.result()
+    finally:
+        await cancel(*tasks)
+
+
+async def cancel(*tasks: "asyncio.Task[Any]") -> None:
+    """Returns when they have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

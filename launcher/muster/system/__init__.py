@@ -1,0 +1,1 @@
+"""What muster asks of Linux and asyncio, with no knowledge of jobs."""

@@ -1,0 +1,40 @@
+"""Small files and folders, which may well be missing."""
+
+import os
+import shutil
+from collections.abc import Mapping
+
+
+def read(path: str, limit: int = 16384) -> str:
+    """The start of a file; nothing if it cannot be read. Sandboxes show only a part of /sys."""
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return file.read(limit).strip()
+    except OSError:
+        return ""
+
+
+def listing(folder: str) -> list[str]:
+    """The paths in a folder, sorted; none if there is no such folder."""
+    try:
+        return [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def replace(path: str, text: str, mode: int = 0o600) -> None:
+    """By a rename, so that readers and other writers never meet half a file."""
+    draft = f"{path}.{os.urandom(4).hex()}"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(fd, "wb") as file:
+            file.write(os.fsencode(text))
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
+
+
+def which(program: str, environ: Mapping[str, str]) -> str | None:
+    found = shutil.which(program, path=environ.get("PATH", os.defpath))
+    return found and os.path.abspath(found)
