@@ -28,8 +28,6 @@ if __name__ == "__main__":
         TorchTrainer(
             train,
             torch_config=TorchConfig(backend="gloo"),
-            scaling_config=ScalingConfig(
-                num_workers=NODES * RANKS_PER_NODE, resources_per_worker={"CPU": cpus}
-            ),
+            scaling_config=ScalingConfig(num_workers=NODES * RANKS_PER_NODE, resources_per_worker={"CPU": cpus}),
             run_config=RunConfig(storage_path=storage),
         ).fit()

@@ -31,13 +31,7 @@ def main() -> None:
     # Any text will do, and every Python has this one.
     text = torch.tensor(list(inspect.getsource(argparse).encode()), device=device)
     windows = text.unfold(0, CONTEXT + 1, 1)[rank::world]
-    layers = [
-        nn.Embedding(256, 16),
-        nn.Flatten(),
-        nn.Linear(CONTEXT * 16, 128),
-        nn.GELU(),
-        nn.Linear(128, 256),
-    ]
+    layers = [nn.Embedding(256, 16), nn.Flatten(), nn.Linear(CONTEXT * 16, 128), nn.GELU(), nn.Linear(128, 256)]
     model = DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 

@@ -44,13 +44,7 @@ class Job:
         self._out, self._err = (folder / f".{os.urandom(4).hex()}.{name}" for name in ("out", "err"))
         with open(self._out, "wb") as out, open(self._err, "wb") as err:
             stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
-            settings = {
-                "cwd": folder,
-                "stdin": stdin,
-                "stdout": out,
-                "stderr": err,
-                "start_new_session": True,
-            }
+            settings = {"cwd": folder, "stdin": stdin, "stdout": out, "stderr": err, "start_new_session": True}
             self.process = subprocess.Popen(command, env=env, **settings | popen)
         if input is not None:
             with contextlib.suppress(BrokenPipeError), self.process.stdin:
@@ -125,9 +119,7 @@ class Desk:
     def __init__(self, folder):
         self.folder = folder
         self.jobs = []
-        inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "MUSTER_"))
-        }
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "MUSTER_"))}
         self.env = inherited | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "XDG_CACHE_HOME": str(folder / ".cache"),
@@ -151,9 +143,7 @@ class Desk:
             for name, value in (self.env | (on.env if on else {}) | (env or {})).items()
             if value is not None
         }
-        command = [
-            word if isinstance(word, bytes) else str(word) for word in [*(on.prefix if on else []), *command]
-        ]
+        command = [word if isinstance(word, bytes) else str(word) for word in [*(on.prefix if on else []), *command]]
         self.jobs.append(job := Job(command, self.folder, merged, **popen))
         return job
 
@@ -203,11 +193,7 @@ class Host:
 
     def sh(self, line):
         done = subprocess.run(
-            [*self.prefix, "sh", "-c", line],
-            env=os.environ | self.env,
-            cwd="/",
-            capture_output=True,
-            text=True,
+            [*self.prefix, "sh", "-c", line], env=os.environ | self.env, cwd="/", capture_output=True, text=True
         )
         assert done.returncode == 0, f"{line}: {done.stdout}{done.stderr}"
         return done.stdout
@@ -233,9 +219,7 @@ class Cluster:
 
     def do(self, *arguments):
         env = os.environ | self.env | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-        done = subprocess.run(
-            [ROOT / "scripts/cluster", *arguments], env=env, cwd="/", capture_output=True, text=True
-        )
+        done = subprocess.run([ROOT / "scripts/cluster", *arguments], env=env, cwd="/", capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
     def __getitem__(self, name):

@@ -62,9 +62,7 @@ def cudnn(root, major=9, library=True):
     (root / "include/cudnn.h").write_text('#include "cudnn_version.h"\n#include "cudnn_graph.h"\n')
     (root / "include/cudnn_graph.h").write_text('extern "C" int cudnnGetVersion();\n')
     numbers = {"MAJOR": major, "MINOR": 1, "PATCHLEVEL": 0}
-    (root / "include/cudnn_version.h").write_text(
-        "".join(f"#define CUDNN_{k} {v}\n" for k, v in numbers.items())
-    )
+    (root / "include/cudnn_version.h").write_text("".join(f"#define CUDNN_{k} {v}\n" for k, v in numbers.items()))
     if library:
         shared_library(root / f"lib/libcudnn.so.{major}", f"int cudnnGetVersion() {{ return {major}; }}")
     return root
@@ -82,9 +80,7 @@ def toolkit(root, version=12080, stray_cudnn=False):
     (root / "bin").mkdir()
     (root / "include/cuda_runtime_api.h").write_text(f"#define CUDART_VERSION {version}\n")
     release = f"{version // 1000}.{version % 1000 // 10}"
-    (root / "bin/nvcc").write_text(
-        f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n"
-    )
+    (root / "bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
     (root / "bin/nvcc").chmod(0o755)
     if stray_cudnn:  # of cuDNN 8, whose siblings have other names than those of 9
         (root / "include/cudnn.h").write_text('#include "cudnn_version.h"\n#include "cudnn_ops_infer.h"\n')
@@ -98,7 +94,5 @@ def bare_venv(root, torch_cuda=None):
     if torch_cuda:  # only what is read without importing torch
         (packages / "torch").mkdir()
         (packages / "torch/__init__.py").touch()
-        (packages / "torch/version.py").write_text(
-            f"__version__ = '2.8.0'\ncuda: Optional[str] = '{torch_cuda}'\n"
-        )
+        (packages / "torch/version.py").write_text(f"__version__ = '2.8.0'\ncuda: Optional[str] = '{torch_cuda}'\n")
     return root / "bin/python", packages

@@ -61,30 +61,14 @@ time.sleep(float(sys.argv[1]))
 """
 
 AWKWARD_ARGUMENTS = [
-    *(
-        "",
-        "a b",
-        "it's",
-        '"q"',
-        "$x",
-        "$$",
-        "${local_rank}",
-        "`id`",
-        "%h",
-        "%%",
-        "one\ntwo",
-        "\\",
-        ";",
-        ":",
-        "*",
-    ),
+    *("", "a b", "it's", '"q"', "$x", "$$", "${local_rank}", "`id`", "%h", "%%", "one\ntwo", "\\", ";", ":", "*"),
     *("--", "--nproc-per-node", "3", "--n", "-m", "--help", "é", "\udcff"),
 ]
 
 
 def brief(script):
     """The same report in under 1 KiB. In a joined job, srun and mpirun mix longer lines of different tasks."""
-    wanted = "RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|CUDA_VISIBLE_DEVICES|SLURM_CPUS_ON_NODE|OMPI_COMM_WORLD_RANK|PMI_RANK"
-    return script.replace(
-        "**os.environ", f"**{{k: v for k, v in os.environ.items() if k in {wanted.split('|')}}}"
+    wanted = (
+        "RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|CUDA_VISIBLE_DEVICES|SLURM_CPUS_ON_NODE|OMPI_COMM_WORLD_RANK|PMI_RANK"
     )
+    return script.replace("**os.environ", f"**{{k: v for k, v in os.environ.items() if k in {wanted.split('|')}}}")

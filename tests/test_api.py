@@ -60,11 +60,7 @@ def test_launch_raises_the_ranks_own_exception_with_its_traceback(desk):
 
 @pytest.mark.parametrize(
     ("call", "words"),
-    [
-        ("os.abort", "SIGABRT"),
-        ("os._exit, [0]", "before the function had returned"),
-        ("print, nproc=2", "--nproc"),
-    ],
+    [("os.abort", "SIGABRT"), ("os._exit, [0]", "before the function had returned"), ("print, nproc=2", "--nproc")],
 )
 def test_any_other_failure_is_a_muster_error(desk, call, words):
     script = f"try: muster.launch({call})\nexcept muster.MusterError as error: print(error)"
@@ -114,8 +110,6 @@ def test_a_wheel_installed_elsewhere_runs_a_job_and_finds_its_profiles(desk):
     command, env = [sys.executable, "-m", "muster", "run"], {"PYTHONPATH": str(desk.folder / "site-packages")}
     assert desk.spawn(*command, script, env=env).wait(0).out.startswith(str(desk.folder))
     plan = (
-        desk.spawn(*command, "--profile", "perlmutter", "--backend", "local", "--dry-run", script, env=env)
-        .wait(0)
-        .out
+        desk.spawn(*command, "--profile", "perlmutter", "--backend", "local", "--dry-run", script, env=env).wait(0).out
     )
     assert f"{desk.folder}/site-packages/muster/configs/perlmutter.toml" in plan

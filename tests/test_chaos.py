@@ -85,12 +85,6 @@ def ray_cluster(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(301, 321))
 def test_the_same_holds_on_ray_and_no_group_is_left(desk, ray_cluster, seed):
-    launch(
-        desk,
-        ray_cluster,
-        [MUSTER, "run", "--backend", "ray", "--nnodes", 2, "--nproc-per-node", 2],
-        seed,
-        latest=4,
-    )
+    launch(desk, ray_cluster, [MUSTER, "run", "--backend", "ray", "--nnodes", 2, "--nproc-per-node", 2], seed, latest=4)
     look = "import ray; ray.init('10.77.0.1:6379'); exit(any(g['state'] != 'REMOVED' for g in ray.util.placement_group_table().values()))"
     until(lambda: desk.spawn(sys.executable, "-c", look, on=ray_cluster["node1"]).wait().code == 0)

@@ -92,9 +92,7 @@ def test_include_and_exclude_split_the_slots_between_them_in_the_hostfiles_order
 @given(st.text("ab@:,01 -"))
 def test_any_include_string_is_read_or_refused_in_words(text):
     try:
-        assert deepspeed_hosts.select(
-            [Host("a", 2), Host("b")], deepspeed.parse([f"--include={text}", "x.py"])[1]
-        )
+        assert deepspeed_hosts.select([Host("a", 2), Host("b")], deepspeed.parse([f"--include={text}", "x.py"])[1])
     except MusterError as error:
         assert str(error).endswith(".")
 
@@ -186,9 +184,7 @@ def test_this_host_alone_needs_no_launcher_unless_one_is_forced(desk, cluster, o
     assert json.loads(job.out)["backend"] == backend
 
 
-@pytest.mark.parametrize(
-    ("launcher", "backend", "flavour"), [("SLURM", "slurm", None), ("impi", "mpi", "impi")]
-)
+@pytest.mark.parametrize(("launcher", "backend", "flavour"), [("SLURM", "slurm", None), ("impi", "mpi", "impi")])
 def test_the_launchers_of_slurm_and_mpi_become_backends_and_pass_no_local_rank(
     tmp_path, monkeypatch, launcher, backend, flavour
 ):

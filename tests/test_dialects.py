@@ -15,9 +15,7 @@ from muster.cli import deepspeed, torchrun_options
 
 UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # docs/migrating.md has a row for each of these.
-ONLY_MUSTERS = (
-    r"MUSTER_.*|PWD|CUDA_HOME|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|(TRITON_CACHE|TORCH_EXTENSIONS)_DIR"
-)
+ONLY_MUSTERS = r"MUSTER_.*|PWD|CUDA_HOME|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|(TRITON_CACHE|TORCH_EXTENSIONS)_DIR"
 # Shells and the peers' own imports leave these behind; no launcher means to set them.
 BY_THE_WAY = r"_|SHLVL|OLDPWD|LC_CTYPE|TORCHINDUCTOR_CACHE_DIR|PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -180,10 +178,7 @@ def test_a_static_job_of_uneven_nodes_with_roles_is_laid_out_as_by_the_real_torc
     def run(*launcher):
         port = free_port()
         meet = f"--nnodes 2 --master-port {port}"
-        nodes = [
-            f"{meet} --node-rank 1 --nproc-per-node 2 --role actor",
-            f"{meet} --node-rank 0 --role critic",
-        ]
+        nodes = [f"{meet} --node-rank 1 --nproc-per-node 2 --role actor", f"{meet} --node-rank 0 --role critic"]
         env = {"TMPDIR": str(desk.folder)}
         for job in [desk.spawn(*launcher, *node.split(), "probe.py", env=env) for node in nodes]:
             job.wait(0)
@@ -201,9 +196,7 @@ def test_over_pdsh_ranks_get_every_variable_that_the_real_deepspeed_gives(desk, 
     desk.write("activate", "export ACTIVATED=yes\n")
     port = free_port()
     argv = f"-H hosts -i node3@node1:1,3 --master_port {port} --venv_script {desk.folder}/activate probe.py a"
-    names = (
-        r"RANK|LOCAL_.*|WORLD_SIZE|CROSS_.*|MASTER_.*|CUDA_V.*|PYTHONPATH|UCX_TLS|TEAM|COUNTS|WHERE|ACTIVATED"
-    )
+    names = r"RANK|LOCAL_.*|WORLD_SIZE|CROSS_.*|MASTER_.*|CUDA_V.*|PYTHONPATH|UCX_TLS|TEAM|COUNTS|WHERE|ACTIVATED"
 
     def run(*launcher):
         desk.spawn(*launcher, *argv.split(), on=cluster["node2"], env={"UCX_TLS": "tcp"}).wait(0, timeout=200)
@@ -214,9 +207,4 @@ def test_over_pdsh_ranks_get_every_variable_that_the_real_deepspeed_gives(desk, 
 
     theirs = run(BIN / "deepspeed")
     assert run(BIN / "muster", "deepspeed") == theirs
-    assert [host for host, _, env in theirs if env["COUNTS"] == "8(x2)"] == [
-        "node1",
-        "node1",
-        "node3",
-        "node3",
-    ]
+    assert [host for host, _, env in theirs if env["COUNTS"] == "8(x2)"] == ["node1", "node1", "node3", "node3"]

@@ -40,9 +40,7 @@ def test_a_node_that_differs_is_named_with_its_cure(site, own_cluster):
 def test_tools_are_judged_by_running_them(site):
     python, _ = bare_venv(site.folder / "venv", torch_cuda="12.8")
     site.tool("ninja", "echo must run as root")
-    site.tool(
-        "c++", """[ "$1" = --version ] && echo "c++ 4.8.5" || { echo "c++: error: no C++17" >&2; exit 1; }"""
-    )
+    site.tool("c++", """[ "$1" = --version ] && echo "c++ 4.8.5" || { echo "c++: error: no C++17" >&2; exit 1; }""")
     old = toolkit(site.folder / "cuda", 11080)
     variables = {"PATH": f"{site.bin}:/usr/bin:/bin", "CUDA_HOME": str(old)}
     found = examine(site, "ninja,compiler,nvcc", "--python", python, env=variables, code=1)

@@ -55,11 +55,9 @@ def test_below_its_least_size_a_job_waits_and_a_spare_node_stands_by_until_it_is
 
 def test_over_ssh_an_elastic_job_goes_on_without_a_host_that_dies(desk, cluster):
     desk.write("place.py", PLACE)
-    job = desk.start(
-        *["run", "--hosts", "node[1-3]", "--nnodes", "2:3", "place.py", "done"], on=cluster["node1"]
-    )
+    job = desk.start(*["run", "--hosts", "node[1-3]", "--nnodes", "2:3", "place.py", "done"], on=cluster["node1"])
     job.wait_for('"WORLD_SIZE": "3"', count=3)
-    (agent,) = (each for each in desk.processes("backends.remote") if cluster["node2"].holds(each))
+    (agent,) = (each for each in desk.processes("driver.remote") if cluster["node2"].holds(each))
     agent.kill()
     job.wait_for('"WORLD_SIZE": "2"', count=2)
     desk.write("done", "")
@@ -67,9 +65,7 @@ def test_over_ssh_an_elastic_job_goes_on_without_a_host_that_dies(desk, cluster)
 
 
 def test_a_ranks_own_failure_ends_an_elastic_job_like_any_other(desk):
-    desk.write(
-        "fail.py", "import os, sys, time\nos.environ['RANK'] == '1' and sys.exit(9)\ntime.sleep(600)\n"
-    )
+    desk.write("fail.py", "import os, sys, time\nos.environ['RANK'] == '1' and sys.exit(9)\ntime.sleep(600)\n")
     line = f"run --nnodes 1:2 --rdzv-endpoint localhost:{free_port()} fail.py".split()
     for job in [desk.start(*line) for _ in range(2)]:
         assert job.wait(9).verdict.startswith("rank 1") and "no node on another host can join" in job.err

@@ -29,9 +29,7 @@ def site(tmp_path):
 
 def variables(site, **given):
     return json.loads(
-        site.run(
-            "env", "--python", site.python, "--json", env={name: str(value) for name, value in given.items()}
-        ).out
+        site.run("env", "--python", site.python, "--json", env={name: str(value) for name, value in given.items()}).out
     )
 
 

@@ -43,8 +43,7 @@ def test_every_gpu_gets_a_warm_rank_that_trains_over_nccl(desk, gpus, restarts):
 def test_cuda_works_after_deepspeed_and_transformers_were_preloaded(desk, gpus):
     pytest.importorskip("deepspeed")
     script = desk.write(
-        "t.py",
-        TRAIN.replace("assert torch", "import deepspeed\nfrom transformers import Trainer\nassert torch"),
+        "t.py", TRAIN.replace("assert torch", "import deepspeed\nfrom transformers import Trainer\nassert torch")
     )
     assert [report["total"] for report in desk.run("run", script).reports] == [gpus] * gpus
 

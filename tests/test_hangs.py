@@ -29,9 +29,7 @@ dist.destroy_process_group()
 
 def test_stacks_fold_across_hosts_name_the_odd_rank_and_disturb_nothing(desk, cluster):
     on = cluster["node1"]
-    job = desk.start("run", "--hosts", "node[2-3]:2", desk.write("s.py", STRAGGLER), 600, on=on).wait_for(
-        "reading"
-    )
+    job = desk.start("run", "--hosts", "node[2-3]:2", desk.write("s.py", STRAGGLER), 600, on=on).wait_for("reading")
     expected = "ranks 0-1,3 wait in barrier; rank 2 on node3 is in read_next_shard"
     until(lambda: desk.run("stacks", on=on).out.splitlines()[-1] == expected, "all ranks in the barrier")
     stacks = json.loads(desk.run("stacks", "s", "--json", on=on).out)
@@ -63,17 +61,15 @@ def test_a_hang_is_reported_with_stacks_and_then_restarts_or_fails(desk):
 
 @pytest.mark.parametrize("sign", ["print('.', end='')", "muster.heartbeat()"])
 def test_output_or_a_heartbeat_of_any_rank_is_progress(desk, sign):
-    script = f"import muster, os, time\nfor _ in range(50):\n    time.sleep(0.1)\n    if os.environ['RANK'] == '1': {sign}"
+    script = (
+        f"import muster, os, time\nfor _ in range(50):\n    time.sleep(0.1)\n    if os.environ['RANK'] == '1': {sign}"
+    )
     desk.run("run", "--nproc-per-node", 2, "--hang-timeout", 3, desk.write("h.py", script))
 
 
 def test_when_a_collective_times_out_the_rank_that_never_arrived_is_the_cause(desk):
     job = desk.run("run", "--nproc-per-node", 3, desk.write("s.py", STRAGGLER), 2, code=1)
-    assert (
-        job.verdict.startswith("rank 2 on")
-        and "never arrived" in job.verdict
-        and "read_next_shard" in job.verdict
-    )
+    assert job.verdict.startswith("rank 2 on") and "never arrived" in job.verdict and "read_next_shard" in job.verdict
 
 
 def test_a_rank_that_left_early_is_the_cause(desk):
@@ -106,15 +102,11 @@ def test_out_of_memory_is_named_on_the_cgroups_evidence(desk, monkeypatch):
     for name, text in {"events": "oom 0\noom_kill 2\n", "max": str(2 << 30), "peak": str(2 << 30)}.items():
         desk.write(f"memory.{name}", text)
     monkeypatch.setattr(cgroup, "ROOT", str(desk.folder))
-    monkeypatch.setattr(
-        cgroup, "MEMBERSHIP", desk.folder / desk.write("membership", "0::/as/the/host/sees/it")
-    )
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", desk.folder / desk.write("membership", "0::/as/the/host/sees/it"))
     node = evidence.Evidence()
     assert "out of memory" not in node.on(signal.SIGKILL, 1 << 30)
     desk.write("memory.events", "oom 1\noom_kill 3\n")
-    assert "out of memory: the job's limit is 2.0 GiB, the rank's peak was 1.0 GiB" in node.on(
-        signal.SIGKILL, 1 << 30
-    )
+    assert "out of memory: the job's limit is 2.0 GiB, the rank's peak was 1.0 GiB" in node.on(signal.SIGKILL, 1 << 30)
 
 
 @pytest.mark.parametrize(
@@ -145,12 +137,9 @@ def test_the_same_exception_on_many_ranks_is_shown_once_and_consequences_take_on
         return Failure(f"gpu{rank // 2}", rank, 1, summary, f"Traceback\n{summary}")
 
     peers = [
-        failure(rank, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
-        for rank in (0, 1)
+        failure(rank, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer") for rank in (0, 1)
     ]
-    code, text = cause.explain(
-        peers + [failure(rank, f"KeyError: 'shard {rank}'") for rank in (5, 2, 3, 4)], []
-    )
+    code, text = cause.explain(peers + [failure(rank, f"KeyError: 'shard {rank}'") for rank in (5, 2, 3, 4)], [])
     assert (code, text.splitlines()) == (
         1,
         [

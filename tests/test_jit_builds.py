@@ -81,11 +81,7 @@ def test_what_a_rank_built_is_on_the_next_node_unless_the_compiler_differs(site)
 def test_a_build_killed_in_any_way_leaves_no_process_and_the_next_run_succeeds(site):
     site.write("muster.toml", '[[extension]]\nname = "ours"\ncallable = "kernels:tiny"\n')
     site.hold.touch()
-    for victim, number in [
-        ("muster", signal.SIGKILL),
-        ("muster", signal.SIGINT),
-        ("tasks.py", signal.SIGKILL),
-    ]:
+    for victim, number in [("muster", signal.SIGKILL), ("muster", signal.SIGINT), ("tasks.py", signal.SIGKILL)]:
         job = site.start("run", "nothing.py")
         compiling(site)
         (job.muster() if victim == "muster" else site.processes(victim)[0]).send_signal(number)

@@ -29,21 +29,11 @@ def test_the_key_changes_with_the_cpu_the_gpus_torch_the_compiler_and_flags_and_
     monkeypatch.setattr(machine, "CPUINFO", tmp_path / "cpuinfo")
 
     def key(flags="avx2", mhz=2400, gpu="8.0", torch="2.8", compiler="12.2", **environ):
-        machine.CPUINFO.write_text(
-            f"processor\t: 0\ncpu MHz\t\t: {mhz}\nflags\t\t: fpu {flags}\n\nprocessor\t: 1\n"
-        )
-        return machine.build_key(
-            {"torch": {"__version__": torch}, "compiler": {"says": compiler}}, [gpu], environ
-        )
+        machine.CPUINFO.write_text(f"processor\t: 0\ncpu MHz\t\t: {mhz}\nflags\t\t: fpu {flags}\n\nprocessor\t: 1\n")
+        return machine.build_key({"torch": {"__version__": torch}, "compiler": {"says": compiler}}, [gpu], environ)
 
     assert key() == key(mhz=3100, SLURM_JOB_ID="7", HOSTNAME="other")
-    changes = [
-        {"flags": "avx2 avx512f"},
-        {"gpu": "9.0"},
-        {"torch": "2.9"},
-        {"compiler": "13.1"},
-        {"CPATH": "/x"},
-    ]
+    changes = [{"flags": "avx2 avx512f"}, {"gpu": "9.0"}, {"torch": "2.9"}, {"compiler": "13.1"}, {"CPATH": "/x"}]
     assert len({key(), *(key(**change) for change in changes)}) == 1 + len(changes)
 
 

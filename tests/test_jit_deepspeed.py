@@ -51,11 +51,7 @@ def test_a_guessed_op_that_fails_is_a_warning_and_one_that_was_asked_for_an_erro
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [
-        ([], "nothing to build"),
-        (["--config", "none.json"], "cannot read"),
-        (["--config", "bad.json"], "line 2"),
-    ],
+    [([], "nothing to build"), (["--config", "none.json"], "cannot read"), (["--config", "bad.json"], "line 2")],
 )
 def test_prebuild_names_a_mistake_before_it_starts_anything(desk, arguments, message):
     desk.write("bad.json", '{"optimizer":\n ]}')

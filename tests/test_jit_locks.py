@@ -12,9 +12,7 @@ from jit_support import Site
 from muster.jit import Builds, folders
 from muster.job.spec import JobSpec
 
-BATON = (
-    Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"
-)  # spares importing torch
+BATON = Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"  # spares importing torch
 
 
 @pytest.fixture

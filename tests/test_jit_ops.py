@@ -87,10 +87,7 @@ def test_other_arguments_are_left_to_the_script(tmp_path):
     (tmp_path / "model.json").write_text('{"optimizer": {"type": "Adam"}}')
     (tmp_path / "broken.json").write_text('{"zero_optimization": [}')
     os.mkfifo(tmp_path / "pipe.json")  # reading it would hang
-    assert (
-        guessed(tmp_path, "model.json", "broken.json", "--deepspeed", "pipe.json", "--deepspeed", "--fp16")
-        == []
-    )
+    assert guessed(tmp_path, "model.json", "broken.json", "--deepspeed", "pipe.json", "--deepspeed", "--fp16") == []
 
 
 def test_imported_classes_and_the_accelerator_add_their_ops_unless_they_came_built(tmp_path):
@@ -111,17 +108,9 @@ def test_an_op_may_be_asked_for_by_any_of_its_names():
 
 
 def test_a_declared_extensions_paths_are_relative_to_the_profile():
-    table = {
-        "name": "k",
-        "sources": ["a.cpp", "/b.cu"],
-        "extra_include_paths": ["../inc"],
-        "extra_cflags": ["-O3"],
-    }
+    table = {"name": "k", "sources": ["a.cpp", "/b.cu"], "extra_include_paths": ["../inc"], "extra_cflags": ["-O3"]}
     (declared,) = parse_declared([table], "/site/profiles")
-    assert declared == table | {
-        "sources": ["/site/profiles/a.cpp", "/b.cu"],
-        "extra_include_paths": ["/site/inc"],
-    }
+    assert declared == table | {"sources": ["/site/profiles/a.cpp", "/b.cu"], "extra_include_paths": ["/site/inc"]}
 
 
 @pytest.mark.parametrize(
@@ -142,18 +131,10 @@ def test_a_mistake_in_a_declared_extension_is_named(tables, message):
         parse_declared(tables, "/")
 
 
-KEYS = (
-    "optimizer type params zero_optimization offload_optimizer device checkpoint writer name sources callable"
-)
+KEYS = "optimizer type params zero_optimization offload_optimizer device checkpoint writer name sources callable"
 VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.text(max_size=5)
-    | st.sampled_from(["auto", "Adam", "cpu", "a:b"]),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)
-    ),
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5) | st.sampled_from(["auto", "Adam", "cpu", "a:b"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
     max_leaves=8,
 )
 

@@ -14,9 +14,7 @@ def start(desk, cluster, host, line, **settings):
 
 def test_uneven_nodes_form_one_world_when_node_0_comes_last_and_calls_itself_localhost(desk, cluster):
     desk.write("sum.py", ALL_REDUCE)
-    line = (
-        "torchrun --nnodes 2 --master-port 65535 --master-addr {} --node-rank {} --nproc-per-node {} sum.py"
-    )
+    line = "torchrun --nnodes 2 --master-port 65535 --master-addr {} --node-rank {} --nproc-per-node {} sum.py"
     second = start(desk, cluster, "node1", line.format("node2", 1, 2)).wait_for("waiting for node 0")
     assert "10.77.0.2:65535" in second.err
     first = start(desk, cluster, "node2", line.format("localhost", 0, 1))
@@ -46,9 +44,7 @@ def test_the_node_that_owns_the_endpoint_holds_rank_0(desk, cluster, command):
     assert sorted(each["RANK"] for each in reports.values()) == ["0", "1", "2"]
 
 
-def test_an_alias_that_resolves_only_later_still_finds_its_owner_despite_debians_loopback_line(
-    desk, own_cluster
-):
+def test_an_alias_that_resolves_only_later_still_finds_its_owner_despite_debians_loopback_line(desk, own_cluster):
     own_cluster.do("quirk", "all", "loopback", "docker0")
     desk.write("sum.py", ALL_REDUCE)
     line = "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint head.svc sum.py"
@@ -61,12 +57,7 @@ def test_an_alias_that_resolves_only_later_still_finds_its_owner_despite_debians
 
 def test_a_kubeflow_job_needs_its_variables_only(desk, cluster):
     desk.write("place.py", PLACE)
-    pod = {
-        "PET_NNODES": "2",
-        "PET_NPROC_PER_NODE": "2",
-        "PET_MASTER_ADDR": "node2",
-        "PET_MASTER_PORT": "23456",
-    }
+    pod = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "PET_MASTER_ADDR": "node2", "PET_MASTER_PORT": "23456"}
     jobs = [
         start(desk, cluster, host, "torchrun place.py", env=pod | {"PET_NODE_RANK": rank, "RANK": rank})
         for host, rank in (("node2", "0"), ("node3", "1"))
@@ -98,10 +89,7 @@ def test_every_node_prints_the_root_cause_and_exits_with_its_code(desk, cluster)
 @pytest.mark.parametrize(
     ("nodes", "named"),
     [
-        (
-            ["--nnodes 3 --node-rank 0", "--nnodes 3 --node-rank 1", "--nnodes 3 --node-rank 1"],
-            "1 was given twice",
-        ),
+        (["--nnodes 3 --node-rank 0", "--nnodes 3 --node-rank 1", "--nnodes 3 --node-rank 1"], "1 was given twice"),
         (["--nnodes 2 --node-rank 0", "--nnodes 2 --node-rank 0"], "node rank 0 was given twice"),
         (["--nnodes 2 --node-rank 0", "--nnodes 3 --node-rank 1"], "node1 says 2 and node2 says 3"),
     ],

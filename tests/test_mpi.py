@@ -17,9 +17,7 @@ MPICH = "mpiexec.mpich -hosts"
 def sh(desk, mpi_cluster):
     desk.write("r.py", brief(REPORT))
     desk.write("m.py", brief(MPI_WORLD))
-    return lambda line, **more: desk.spawn(
-        "sh", "-c", line.replace("muster", MUSTER), on=mpi_cluster["node1"], **more
-    )
+    return lambda line, **more: desk.spawn("sh", "-c", line.replace("muster", MUSTER), on=mpi_cluster["node1"], **more)
 
 
 @pytest.fixture
@@ -60,24 +58,13 @@ def test_deepspeeds_launchers_map_onto_mpi_and_term_leaves_time_to_save(desk, sh
 @pytest.mark.parametrize("joined", [False, True])
 def test_comm_world_is_the_job(desk, sh, with_mpich, library, joined):
     mpirun = MPICH if library == "mpich" else OPEN_MPI
-    line = (
-        f"{mpirun} node2:2,node3:1 -n 3 muster run m.py"
-        if joined
-        else "muster run --hosts node2:2,node3 m.py"
-    )
+    line = f"{mpirun} node2:2,node3:1 -n 3 muster run m.py" if joined else "muster run --hosts node2:2,node3 m.py"
     job = sh(line, env=with_mpich if library == "mpich" else {}).wait(0)
-    assert [(r["mpi"], r["LOCAL_RANK"]) for r in job.reports] == [
-        ([0, 3, 3], "0"),
-        ([1, 3, 3], "1"),
-        ([2, 3, 3], "0"),
-    ]
+    assert [(r["mpi"], r["LOCAL_RANK"]) for r in job.reports] == [([0, 3, 3], "0"), ([1, 3, 3], "1"), ([2, 3, 3], "0")]
 
 
 def test_an_mpi_rank_that_raises_is_the_cause(desk, sh):
-    desk.write(
-        "f.py",
-        "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank != 1, 'bad shard'\nMPI.COMM_WORLD.barrier()",
-    )
+    desk.write("f.py", "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank != 1, 'bad shard'\nMPI.COMM_WORLD.barrier()")
     job = sh("muster run --nproc-per-node 3 f.py").wait(1)
     assert job.verdict.startswith("rank 1 on node1") and "bad shard" in job.verdict
 
@@ -97,10 +84,7 @@ def test_mpi4py_finds_rank_0_where_mpirun_does_not_say(desk, sh):
 def test_deepspeed_never_reaches_its_own_discovery(desk, sh):
     script = "import deepspeed\ndeepspeed.comm.comm.mpi_discovery = None\n__import__('sys').modules['deepspeed.comm.torch'].build_shm_op = lambda: None\n"
     desk.write("d.py", script + "deepspeed.init_distributed('gloo')\nprint(deepspeed.comm.get_world_size())")
-    assert (
-        sh(f"{OPEN_MPI} node2 -n 1 muster run --no-prebuild --nproc-per-node 2 d.py").wait(0).lines.count("2")
-        == 2
-    )
+    assert sh(f"{OPEN_MPI} node2 -n 1 muster run --no-prebuild --nproc-per-node 2 d.py").wait(0).lines.count("2") == 2
 
 
 def test_mpirun_inside_a_slurm_job_is_believed_over_slurm(desk, slurm_cluster):
@@ -148,7 +132,5 @@ def test_the_hosts_of_a_pbs_job_are_used(desk, sh):
 def test_the_flavour_of_mpirun_is_recognised(desk, version, words):
     desk.write("bin/mpirun", f"#!/bin/sh\necho '{version}'")
     env = {"PATH": f"{desk.folder}/bin:{os.path.dirname(sys.executable)}"}
-    plan = desk.run(
-        "run", "--backend", "mpi", "--hosts", "a,b", "--dry-run", "--json", desk.write("r.py", ""), env=env
-    )
+    plan = desk.run("run", "--backend", "mpi", "--hosts", "a,b", "--dry-run", "--json", desk.write("r.py", ""), env=env)
     assert words in json.loads(plan.out)["commands"][0]

@@ -20,11 +20,7 @@ WAYS = {
 def start(request, desk):
     """Starts a job of four ranks."""
     name = request.param
-    on = (
-        None
-        if name == "local"
-        else request.getfixturevalue("cluster" if "sh" in name else "slurm_cluster")["node1"]
-    )
+    on = None if name == "local" else request.getfixturevalue("cluster" if "sh" in name else "slurm_cluster")["node1"]
     prefix = ["salloc", "-Q", "-N2"] if name == "slurm" else []
     return lambda *arguments, **more: desk.spawn(
         *prefix, "muster", "run", "--quiet", *WAYS[name], *arguments, on=on, **more
@@ -56,12 +52,8 @@ def test_lines_stay_whole_streams_stay_apart_and_bytes_are_unchanged(desk, start
 def test_arguments_arrive_and_stdin_reaches_the_chosen_rank_alone(desk, start):
     script = "import hashlib, json, os, sys\ndata = sys.stdin.buffer.read()\n"
     script += "print(json.dumps(dict(rank=os.environ['RANK'], argv=sys.argv[1:], same=data == bytes(range(256)) * 900, size=len(data))))"
-    job = start(
-        "--stdin-rank", 3, desk.write("i.py", script), *AWKWARD_ARGUMENTS, input=bytes(range(256)) * 900
-    )
-    assert [(report["same"], report["size"]) for report in job.wait(0).reports] == [(False, 0)] * 3 + [
-        (True, 230400)
-    ]
+    job = start("--stdin-rank", 3, desk.write("i.py", script), *AWKWARD_ARGUMENTS, input=bytes(range(256)) * 900)
+    assert [(report["same"], report["size"]) for report in job.wait(0).reports] == [(False, 0)] * 3 + [(True, 230400)]
     assert all(report["argv"] == AWKWARD_ARGUMENTS for report in job.reports)
 
 
@@ -136,16 +128,10 @@ def test_on_a_terminal_ranks_see_a_terminal_and_pdb_works(desk, request, where):
 
     def tmux(*arguments):
         env = desk.env | (on.env if on else {})
-        return subprocess.check_output(
-            ["tmux", "-S", "tmux", *arguments], cwd=desk.folder, env=env, text=True
-        )
+        return subprocess.check_output(["tmux", "-S", "tmux", *arguments], cwd=desk.folder, env=env, text=True)
 
     def expect(text):
-        until(
-            lambda: text in tmux("capture-pane", "-p"),
-            lambda: f"{text!r} in\n{tmux('capture-pane', '-p')}",
-            60,
-        )
+        until(lambda: text in tmux("capture-pane", "-p"), lambda: f"{text!r} in\n{tmux('capture-pane', '-p')}", 60)
 
     tmux("new-session", "-d", "-x", "111", "-y", "40", command)
     try:

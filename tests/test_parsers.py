@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from programs import REPORT
 
-from muster.backends import road
 from muster.cli import options, profile
 from muster.control import messages as m
 from muster.control.channel import MAX_MESSAGE, Channel
+from muster.driver import road
 from muster.errors import MusterError
 from muster.job import hosts
 from muster.job.allocation import slurm_counts
@@ -68,11 +68,7 @@ def test_any_text_is_hosts_or_a_refusal(tmp_path, text):
 )
 def test_a_hostfile_reads_the_same_however_it_was_saved(tmp_path, text):
     (path := tmp_path / "hosts").write_bytes(text.encode())
-    assert [(host.name, host.slots) for host in hosts.read_hostfile(str(path))] == [
-        ("b", 2),
-        ("a", 3),
-        ("c", None),
-    ]
+    assert [(host.name, host.slots) for host in hosts.read_hostfile(str(path))] == [("b", 2), ("a", 3), ("c", None)]
 
 
 @pytest.mark.parametrize("line", ["a slots=2", "b 4", "b slot=4", "b:2 slots=3", "b slots=-1"])
@@ -103,19 +99,13 @@ def test_a_profile_sets_options_variables_and_a_wrapper_and_the_command_line_win
         ("ran on $HOST; `id`", "typed", "a b")
     ] * 2
     sources = json.loads(desk.run(*arguments, "--dry-run", "--json", "r.py").out)["sources"]
-    assert (sources["grace"], sources["nproc-per-node"]) == (
-        str(desk.folder / "muster.toml"),
-        "the command line",
-    )
+    assert (sources["grace"], sources["nproc-per-node"]) == (str(desk.folder / "muster.toml"), "the command line")
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (
-            "cold = true\nnproc-per-nod = 2",
-            "line 2: nproc-per-nod: there is no such key. Did you mean nproc-per-node?",
-        ),
+        ("cold = true\nnproc-per-nod = 2", "line 2: nproc-per-nod: there is no such key. Did you mean nproc-per-node?"),
         ("cold = 'yes'", "true or false"),
         ("grace = ", "not TOML"),
         ("backend = 'pbs'", "not one of"),
@@ -123,9 +113,7 @@ def test_a_profile_sets_options_variables_and_a_wrapper_and_the_command_line_win
     ],
 )
 def test_a_mistake_in_a_profile_is_named(desk, text, words):
-    job = desk.run(
-        "run", desk.write("r.py", ""), env={"MUSTER_PROFILE": desk.write("site.toml", text)}, code=2
-    )
+    job = desk.run("run", desk.write("r.py", ""), env={"MUSTER_PROFILE": desk.write("site.toml", text)}, code=2)
     assert words in job.verdict
 
 
@@ -135,9 +123,7 @@ def test_the_shipped_profiles_load(name):
     assert spec.sources and (ROOT / f"configs/{name.lower()}.toml").exists()
 
 
-VALUES = st.recursive(
-    st.booleans() | st.integers() | st.text("a1:,[-' =", max_size=6), st.lists, max_leaves=4
-)
+VALUES = st.recursive(st.booleans() | st.integers() | st.text("a1:,[-' =", max_size=6), st.lists, max_leaves=4)
 
 
 @given(
@@ -146,9 +132,7 @@ VALUES = st.recursive(
     )
 )
 def test_any_profile_loads_or_is_refused(tmp_path, table):
-    (path := tmp_path / "p.toml").write_text(
-        "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
-    )
+    (path := tmp_path / "p.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()))
     try:
         profile.apply(str(path), JobSpec(["t.py"]))
     except MusterError as error:
@@ -173,9 +157,7 @@ def test_anything_on_a_channel_is_a_well_typed_message_or_an_error(kind, fields,
 @given(st.lists(st.tuples(st.integers(0, 2), st.binary(max_size=2000))), st.integers(1, 5000), st.booleans())
 def test_frames_survive_any_chunking_and_noise_between_them(frames, chunk, padded):
     way, heard, noise = road.Road(cell=128, padded=padded), [], []
-    stream = b"banner".join(
-        [b"", *(road.encode(node, road.output_frame(node, 1, data), way) for node, data in frames)]
-    )
+    stream = b"banner".join([b"", *(road.encode(node, road.output_frame(node, 1, data), way) for node, data in frames)])
     decoder = road.Decoder(None, lambda rank, _, data: heard.append((rank, data)), noise.append)
     for at in range(0, len(stream), chunk):
         decoder.feed(stream[at : at + chunk])
@@ -187,9 +169,7 @@ def test_garbage_silence_and_a_giant_message_do_not_disturb_a_job(desk):
         port = probe.getsockname()[1]
     arguments = ["run", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     first = desk.start(*arguments, "--node-rank", 0, desk.write("r.py", REPORT), env={"MUSTER_TOKEN": "key"})
-    until(
-        lambda: any(each.laddr.port == port for each in psutil.Process(first.process.pid).net_connections())
-    )
+    until(lambda: any(each.laddr.port == port for each in psutil.Process(first.process.pid).net_connections()))
 
     async def pester():
         for payload in (b"x" * (MAX_MESSAGE + 2), b"not json\n", b'["Join",{"token":1}]\n'):

@@ -104,9 +104,7 @@ class Head:
             f"url = '{DASHBOARD}/api/v0/{table}?limit=1000'; headers = {{'Authorization': 'Bearer ' + token}};"
             "print(u.urlopen(u.Request(url, headers=headers)).read().decode())"
         )
-        return json.loads(self.host.sh(shlex.join([sys.executable, "-c", source])))["data"]["result"][
-            "result"
-        ]
+        return json.loads(self.host.sh(shlex.join([sys.executable, "-c", source])))["data"]["result"]["result"]
 
     def groups(self):
         return sorted(row["name"] for row in self.rows("placement_groups") if row["state"] != "REMOVED")
@@ -165,10 +163,7 @@ def test_ranks_see_only_their_granted_gpus_and_nothing_of_rays_own_settings(head
 
 def test_much_input_and_output_pass_through_unharmed(head):
     data = b"".join(b"line %d \xff\n" % number for number in range(300_000))
-    assert (
-        head.run(*ON_RAY, "--nnodes", "1", "--nproc-per-node", "1", "--no-python", "cat", input=data).bytes
-        == data
-    )
+    assert head.run(*ON_RAY, "--nnodes", "1", "--nproc-per-node", "1", "--no-python", "cat", input=data).bytes == data
 
 
 def test_a_failure_is_restarted_and_then_named_as_the_root_cause(head):
@@ -204,9 +199,7 @@ def test_a_pending_job_says_what_is_asked_and_what_is_free_and_starts_when_it_ca
 
 def test_a_request_that_can_never_fit_is_refused_unless_the_cluster_can_grow(head):
     verdict = head.run(*ON_RAY, "--nnodes", "4", "report.py", code=2).verdict
-    assert re.search(
-        r"asked +4 nodes with 2 CPUs and 2 GPUs\n +in all +3 nodes with 4 CPUs and 2 GPUs", verdict
-    )
+    assert re.search(r"asked +4 nodes with 2 CPUs and 2 GPUs\n +in all +3 nodes with 4 CPUs and 2 GPUs", verdict)
     assert "free now" in verdict
 
     # This is how an autoscaler tells the cluster its limits.
@@ -234,11 +227,7 @@ def test_a_request_that_can_never_fit_is_refused_unless_the_cluster_can_grow(hea
         (["run", "--ray-address", DASHBOARD], {}, "use `muster submit`"),
         (ON_RAY, {"RAY_ADDRESS": "local"}, "'local' is no Ray address"),
         (ON_RAY, {"RAY_AUTH_TOKEN": "wrong"}, "did not accept this host's token"),
-        (
-            ["submit", "--ray-address", DASHBOARD],
-            {"RAY_AUTH_TOKEN": "wrong"},
-            "did not accept this host's token",
-        ),
+        (["submit", "--ray-address", DASHBOARD], {"RAY_AUTH_TOKEN": "wrong"}, "did not accept this host's token"),
     ],
 )
 def test_a_wrong_address_or_token_is_explained(head, command, env, words):
@@ -254,19 +243,8 @@ def test_a_ray_job_picks_the_backend_and_runs_in_its_shipped_folder_and_environm
     head.desk.write("project/settings.py", "VALUE = 7")
     head.desk.write("project/train.py", REPORT + "    import settings; print('value', settings.VALUE)\n")
     environment = json.dumps({"env_vars": {"FROM_ENV": "yes"}})
-    submit = (
-        "job",
-        "submit",
-        "--address",
-        DASHBOARD,
-        "--working-dir",
-        "project",
-        "--runtime-env-json",
-        environment,
-    )
-    job = head.ray(*submit, "--", "muster", "run", "--nnodes", "2", "--nproc-per-node", "1", "train.py").wait(
-        0
-    )
+    submit = ("job", "submit", "--address", DASHBOARD, "--working-dir", "project", "--runtime-env-json", environment)
+    job = head.ray(*submit, "--", "muster", "run", "--nnodes", "2", "--nproc-per-node", "1", "train.py").wait(0)
     assert "backend ray: this is a Ray job" in job.out
     assert job.out.count("value 7") == len({report["host"] for report in job.reports}) == 2
     for report in job.reports:
@@ -279,25 +257,13 @@ def test_a_ray_job_picks_the_backend_and_runs_in_its_shipped_folder_and_environm
 def test_submit_with_wait_follows_the_output_keeps_text_as_text_and_returns_the_code(head):
     head.desk.write("train.py", REPORT + "    sys.exit(7)\n")
     text = "a b; $(id) ${HOME} 'q'"
-    options = (
-        "--ray-address",
-        DASHBOARD,
-        "--wait",
-        "--nnodes",
-        "1",
-        "--nproc-per-node",
-        "1",
-        "--env",
-        "SECRET",
-    )
+    options = ("--ray-address", DASHBOARD, "--wait", "--nnodes", "1", "--nproc-per-node", "1", "--env", "SECRET")
     job = head.run("submit", *options, "train.py", text, "--env", "x", env={"SECRET": f"hush {text}"}, code=7)
     (report,) = job.reports
     assert job.out.startswith("{")
     assert (report["argv"], report["SECRET"]) == ([text, "--env", "x"], f"hush {text}")
     assert "MUSTER_SUBMITTED" not in report
-    (entrypoint,) = [
-        row["entrypoint"] for row in head.rows("jobs") if f"job {row['submission_id']}\n" in job.err
-    ]
+    (entrypoint,) = [row["entrypoint"] for row in head.rows("jobs") if f"job {row['submission_id']}\n" in job.err]
     assert "hush" not in entrypoint
 
 
@@ -340,10 +306,7 @@ def test_a_job_runs_with_the_packages_of_its_runtime_environment(head, options):
 
 def test_stale_groups_are_removed_however_many_and_only_if_they_are_ours_or_named(head):
     pools = [f"pool_{number}" for number in range(120)]
-    for maker in [
-        head.leave_groups("muster", ["report", "old"]),
-        head.leave_groups("rl", [*pools, "report"]),
-    ]:
+    for maker in [head.leave_groups("muster", ["report", "old"]), head.leave_groups("rl", [*pools, "report"])]:
         maker.wait(0)
     until(lambda: {row["status"] for row in head.rows("jobs")} <= {"SUCCEEDED", "FAILED", "STOPPED"})
     named = ("--ray-address", HEAD, "--ray-namespace", "rl", "--clean-group")
@@ -404,9 +367,7 @@ def test_the_first_death_is_named_and_the_name_clash_is_called_its_consequence(h
 
 @pytest.mark.parametrize("kind", ["task", pytest.param("actor", marks=pytest.mark.slow)])
 def test_under_clean_group_the_retry_reclaims_its_group_and_goes_through(head, kind):
-    job = head.run(
-        "run", "--ray-driver", "--clean-group", "pool_*", head.desk.write("rl.py", TRAP), kind, "hook"
-    )
+    job = head.run("run", "--ray-driver", "--clean-group", "pool_*", head.desk.write("rl.py", TRAP), kind, "hook")
     assert job.out.count("trained with own hook") == 1
     assert (head.desk.folder / "died").exists()
 

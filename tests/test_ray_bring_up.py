@@ -63,9 +63,7 @@ def test_a_cluster_comes_up_on_the_hosts_guarded_and_silent_and_goes_down_with_t
     address, token = seen["environ"]["RAY_ADDRESS"], seen["environ"]["RAY_AUTH_TOKEN"]
     assert not desk.processes(token)
     stranger = {"RAY_AUTH_TOKEN": "another"}
-    refused = desk.run(
-        "run", "--ray-address", address, "rl.py", on=own_cluster["node2"], env=stranger, code=2
-    )
+    refused = desk.run("run", "--ray-address", address, "rl.py", on=own_cluster["node2"], env=stranger, code=2)
     assert "did not accept" in refused.verdict
 
     # With these, the one process that would call out has no reason to, and nowhere to report to.
@@ -92,9 +90,7 @@ def test_a_cluster_on_this_host_alone_keeps_to_loopback_and_outlives_the_program
 @pytest.mark.slow
 def test_a_cluster_comes_up_on_the_slurm_allocation_with_what_was_granted(desk, slurm_cluster):
     grant = ("salloc", "--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=2", "--gres=gpu:1")
-    job = desk.spawn(
-        *grant, MUSTER, "run", "--ray-driver", desk.write("rl.py", PROGRAM), on=slurm_cluster["node1"]
-    )
+    job = desk.spawn(*grant, MUSTER, "run", "--ray-driver", desk.write("rl.py", PROGRAM), on=slurm_cluster["node1"])
     (seen,) = job.wait(0, timeout=200).reports
     assert [worker[0] for worker in seen["workers"]] == ["node1", "node2"]
     assert (seen["resources"]["CPU"], seen["resources"]["GPU"]) == (4, 2)
@@ -110,14 +106,10 @@ def test_every_node_serves_until_the_stopped_program_has_saved(desk, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("host", "name"), [("node2", "raylet"), ("node1", "raylet"), ("node1", "gcs_server")]
-)
+@pytest.mark.parametrize(("host", "name"), [("node2", "raylet"), ("node1", "raylet"), ("node1", "gcs_server")])
 def test_the_death_of_a_ray_process_ends_the_job_and_is_named(desk, own_cluster, host, name):
     job, _ = start(desk, own_cluster, "--hosts", "node1,node2", "--grace", "2", argument=["never"])
-    (victim,) = [
-        each for each in desk.processes(name) if each.name() == name and own_cluster[host].holds(each)
-    ]
+    (victim,) = [each for each in desk.processes(name) if each.name() == name and own_cluster[host].holds(each)]
     victim.kill()
     assert job.wait(1).verdict.startswith(f"Ray's {name} on {host} was killed by SIGKILL.")
 
@@ -165,9 +157,7 @@ def test_without_ray_installed_the_extra_is_named(desk, cluster, command):
     assert "ray[default]" in job.wait(2).verdict
 
 
-@pytest.mark.parametrize(
-    "command", [["run", "--ray-driver"], ["submit", "--ray-address", "http://node1:8265"]]
-)
+@pytest.mark.parametrize("command", [["run", "--ray-driver"], ["submit", "--ray-address", "http://node1:8265"]])
 def test_a_dry_run_shows_no_secret_and_starts_nothing(desk, cluster, command):
     options = ("--dry-run", "--json", "--env", "KEY=hush")
     job = desk.run(*command, *options, desk.write("a.py", "open('ran', 'w')"), on=cluster["node1"])

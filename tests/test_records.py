@@ -55,17 +55,9 @@ def test_logs_follow_a_running_job_and_stop_leaves_it_time_to_save(desk):
 
 
 def test_a_record_is_private_and_holds_no_secret(desk):
-    script = desk.write(
-        "t.py", "import os; print(os.environ['HF_TOKEN']); raise OSError(os.environ['MY_API_KEY'])"
-    )
+    script = desk.write("t.py", "import os; print(os.environ['HF_TOKEN']); raise OSError(os.environ['MY_API_KEY'])")
     job = desk.run(
-        "run",
-        "--env",
-        "MY_API_KEY=hush-hush-2",
-        script,
-        "hush-hush-1",
-        env={"HF_TOKEN": "hush-hush-1"},
-        code=1,
+        "run", "--env", "MY_API_KEY=hush-hush-2", script, "hush-hush-1", env={"HF_TOKEN": "hush-hush-1"}, code=1
     )
     assert job.out == "hush-hush-1\n"
     for path in [folder_of(desk), *folder_of(desk).iterdir()]:
@@ -104,10 +96,8 @@ def test_a_killed_job_reads_as_killed_and_clean_ends_what_a_double_kill_left(des
 
 
 def test_clean_searches_the_hosts_of_a_job(desk, cluster):
-    job = desk.start(
-        "run", "--hosts", "node2", desk.write("d.py", DAEMON), 600, on=cluster["node1"]
-    ).wait_for("up")
-    (agent,) = filter(cluster["node2"].holds, desk.processes("backends.remote"))
+    job = desk.start("run", "--hosts", "node2", desk.write("d.py", DAEMON), 600, on=cluster["node1"]).wait_for("up")
+    (agent,) = filter(cluster["node2"].holds, desk.processes("driver.remote"))
     both = [agent, *agent.children()]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in both:
@@ -120,9 +110,7 @@ def test_clean_searches_the_hosts_of_a_job(desk, cluster):
 def test_a_full_or_read_only_disk_never_fails_the_job(desk, own_cluster, mount):
     own_cluster["node1"].sh("mkdir /tmp/small; mount -t tmpfs -o %s none /tmp/small" % mount)  # noqa: UP031
     env = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME"], "/tmp/small")
-    job = desk.run(
-        "run", "--quiet", desk.write("t.py", "print('x' * 99999)"), on=own_cluster["node1"], env=env
-    )
+    job = desk.run("run", "--quiet", desk.write("t.py", "print('x' * 99999)"), on=own_cluster["node1"], env=env)
     assert len(job.out) == 100000 and not job.err
     desk.run("ps", on=own_cluster["node1"], env=env)
 

@@ -77,9 +77,10 @@ def test_the_old_ranks_and_their_children_are_gone_before_the_new_ones_start(des
             sys.exit(1)
         """,
     )
-    assert desk.run(
-        *["run", "--nproc-per-node", "2", "--max-restarts", "1", "--grace", "0.5", "job.py"]
-    ).lines == ["[]", "[]"]
+    assert desk.run(*["run", "--nproc-per-node", "2", "--max-restarts", "1", "--grace", "0.5", "job.py"]).lines == [
+        "[]",
+        "[]",
+    ]
 
 
 @pytest.mark.parametrize(("number", "node"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGTERM, 1)])
@@ -97,13 +98,10 @@ def test_nothing_restarts_after_an_outside_signal_to_any_node(desk, number, node
 @pytest.mark.parametrize("dialect", ["run", "torchrun", "deepspeed"])
 def test_a_code_that_the_user_called_final_is_not_restarted(desk, dialect):
     desk.write(
-        "job.py",
-        "import os, sys\nprint(n := len(os.listdir('runs')))\nos.mkdir(f'runs/{n}')\nsys.exit(3 + n)\n",
+        "job.py", "import os, sys\nprint(n := len(os.listdir('runs')))\nos.mkdir(f'runs/{n}')\nsys.exit(3 + n)\n"
     )
     (desk.folder / "runs").mkdir()
-    job = desk.run(
-        dialect, "--max-restarts", 9, "--no-restart-on", "4,42", "job.py", code=4, env={"LOCAL_SIZE": "1"}
-    )
+    job = desk.run(dialect, "--max-restarts", 9, "--no-restart-on", "4,42", "job.py", code=4, env={"LOCAL_SIZE": "1"})
     assert job.lines == ["0", "1"]
 
 

@@ -19,9 +19,7 @@ def test_the_example_trains_on_four_ranks_with_a_falling_loss(desk):
 
 
 def test_ranks_get_the_variables_of_both_peers(desk):
-    job = desk.run(
-        "run", "--nproc-per-node", 3, desk.write("r.py", REPORT), env={"OMP_NUM_THREADS": None, "RANK": "9"}
-    )
+    job = desk.run("run", "--nproc-per-node", 3, desk.write("r.py", REPORT), env={"OMP_NUM_THREADS": None, "RANK": "9"})
     assert len(job.reports) == 3
     for rank, report in enumerate(job.reports):
         expected = dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))
@@ -32,9 +30,7 @@ def test_ranks_get_the_variables_of_both_peers(desk):
         assert {name: report.get(name) for name in expected} == expected
 
 
-@pytest.mark.parametrize(
-    "how", [["r.py"], ["-m", "r"], ["--no-python", sys.executable, "r.py"], ["--", "r.py"]]
-)
+@pytest.mark.parametrize("how", [["r.py"], ["-m", "r"], ["--no-python", sys.executable, "r.py"], ["--", "r.py"]])
 def test_arguments_reach_the_script_byte_for_byte(desk, how):
     desk.write("r.py", REPORT)
     assert desk.run("run", *how, *AWKWARD_ARGUMENTS).reports[0]["argv"] == AWKWARD_ARGUMENTS
@@ -129,11 +125,7 @@ def test_a_dry_run_shows_the_plan_and_starts_nothing(desk):
     arguments = ["--hosts", "me@a:2,b[08-09]:1", "--env", "HF_TOKEN=hush-hush", "--dry-run"]
     text = desk.run("run", *arguments, script).out
     plan = json.loads(desk.run("run", *arguments, "--json", script).out)
-    assert [(node["host"], node["ranks"]) for node in plan["nodes"]] == [
-        ("a", [0, 1]),
-        ("b08", [2]),
-        ("b09", [3]),
-    ]
+    assert [(node["host"], node["ranks"]) for node in plan["nodes"]] == [("a", [0, 1]), ("b08", [2]), ("b09", [3])]
     assert plan["preload"] == ["torch"] and all(command in text for command in plan["commands"])
     assert " me@a " in plan["commands"][0] and "hush" not in text and not (desk.folder / "ran").exists()
 
@@ -145,9 +137,9 @@ def test_many_ranks_start_under_a_low_limit_on_open_files_which_they_keep(desk):
 
 
 def test_a_job_runs_with_its_standard_streams_closed(desk):
-    desk.spawn(
-        "sh", "-c", f"muster run {desk.write('t.py', 'print(1); open(chr(120), chr(119))')} <&- >&- 2>&-"
-    ).wait(0)
+    desk.spawn("sh", "-c", f"muster run {desk.write('t.py', 'print(1); open(chr(120), chr(119))')} <&- >&- 2>&-").wait(
+        0
+    )
     assert (desk.folder / "x").exists()
 
 
@@ -159,6 +151,8 @@ def test_every_help_text_has_an_example(desk):
 
 
 def test_bash_completes_commands_and_options(desk):
-    script = 'eval "$(muster completion bash)"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _muster; echo "${COMPREPLY[@]}"'
+    script = (
+        'eval "$(muster completion bash)"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _muster; echo "${COMPREPLY[@]}"'
+    )
     assert desk.spawn("bash", "-c", script, "-", "muster", "sta").wait(0).out == "stacks\n"
     assert desk.spawn("bash", "-c", script, "-", "muster", "run", "--hang").wait(0).out == "--hang-timeout\n"

@@ -19,9 +19,7 @@ def test_both_commands_reach_muster_and_stay_ahead_on_a_ranks_path(desk):
     desk.write("own/who.py", WHO)
     desk.write("argparse.py", "raise SystemExit('a file of the user stood in for a module')")
     folder, job = with_shims(desk, "torchrun own/who.py 'a b'; deepspeed --num_gpus 1 own/who.py")
-    assert job.out.splitlines() == [
-        f"True {folder}/torchrun {argv}" for argv in (["a b"], ["--local_rank=0"])
-    ]
+    assert job.out.splitlines() == [f"True {folder}/torchrun {argv}" for argv in (["a b"], ["--local_rank=0"])]
 
 
 def test_a_hand_over_from_a_shim_runs_the_real_torchrun(desk):
@@ -33,10 +31,7 @@ def test_a_hand_over_from_a_shim_runs_the_real_torchrun(desk):
 def test_a_muster_that_lives_apart_uses_the_peers_interpreter_and_finds_the_peer_behind_the_shims(desk):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", desk.folder / "apart"], check=True)
     python = desk.folder / "apart/bin/python"
-    env = {
-        "PYTHONPATH": f"{ROOT}/launcher:{sysconfig.get_path('purelib')}",
-        "PATH": f"{desk.folder}/shims:{BIN}",
-    }
+    env = {"PYTHONPATH": f"{ROOT}/launcher:{sysconfig.get_path('purelib')}", "PATH": f"{desk.folder}/shims:{BIN}"}
     desk.write("x.py", "import sys\nprint(sys.prefix)")
     desk.spawn(python, "-m", "muster", "shims", "shims", env=env).wait(0)
     assert desk.spawn("shims/torchrun", "x.py", env=env).wait(0).out == f"{sys.prefix}\n"

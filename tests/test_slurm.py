@@ -25,9 +25,7 @@ class Batch:
     def __init__(self, desk, login, options, line):
         desk.write("job.sh", f"#!/bin/bash\nexport PATH={desk.env['PATH']}\n{line}\n")
         self.id = (
-            desk.spawn("sbatch", "--parsable", "-o", "log", *options.split(), "job.sh", on=login)
-            .wait(0)
-            .out.strip()
+            desk.spawn("sbatch", "--parsable", "-o", "log", *options.split(), "job.sh", on=login).wait(0).out.strip()
         )
         self.desk, self.login = desk, login
 
@@ -52,9 +50,7 @@ def test_one_line_in_a_batch_script_trains_on_all_that_was_granted(desk, login):
     job = Batch(desk, login, "-N2 -n4 -c2 --gpus-per-task=1 --export=NONE", "muster run a.py").wait()
     reports = [json.loads(line) for line in job.log.splitlines() if line.startswith("{")]
     assert job.fact("ExitCode") == "0:0" and len(reports) == 4, job.log
-    assert {(r["sum"], r["CUDA_VISIBLE_DEVICES"], r["SLURM_CPUS_ON_NODE"]) for r in reports} == {
-        (10, "0,1", "4")
-    }
+    assert {(r["sum"], r["CUDA_VISIBLE_DEVICES"], r["SLURM_CPUS_ON_NODE"]) for r in reports} == {(10, "0,1", "4")}
 
 
 @pytest.mark.parametrize(
@@ -152,9 +148,9 @@ def test_slurms_signals_reach_each_rank_once_with_time_to_save(desk, login, line
 
 def test_requeue_on_passes_the_signal_on_waits_and_requeues(desk, login):
     desk.write("c.py", COUNT_SIGNALS)
-    job = Batch(
-        desk, login, "-N2 --requeue --open-mode=append", "muster run --requeue-on USR1 c.py SIGUSR1"
-    ).wait_for("up ", 2)
+    job = Batch(desk, login, "-N2 --requeue --open-mode=append", "muster run --requeue-on USR1 c.py SIGUSR1").wait_for(
+        "up ", 2
+    )
     login.sh(f"scancel --signal=USR1 {job.id}")
     until(lambda: job.fact("JobState") == "PENDING", lambda: job.log)
     assert job.log.count("saved") == job.log.count("got SIGUSR1") == 2
@@ -181,9 +177,7 @@ def test_submit_passes_options_on_follows_the_output_and_returns_the_code(desk, 
     script = desk.write("r.py", REPORT + "import time; time.sleep(0.5); sys.exit(3)")
     options = ["--backend", "slurm", "--nnodes", 1, "--time", 7, "--exclusive", "-p", "main", "--comment=a b"]
     plan = json.loads(desk.run("submit", *options, "--dry-run", "--json", script, on=login).out)
-    assert {"--time", "7", "--exclusive", "--comment=a b"} <= set(plan["command"]) and " run " in plan[
-        "script"
-    ]
+    assert {"--time", "7", "--exclusive", "--comment=a b"} <= set(plan["command"]) and " run " in plan["script"]
     job = desk.run("submit", *options, "--wait", script, "$x 'y'\n#SBATCH -N9", "", on=login, code=3)
     assert job.reports[0]["argv"] == ["$x 'y'\n#SBATCH -N9", ""]
     number = desk.run("submit", "--hold", "-t", 7, script, on=login).out.strip()
@@ -193,6 +187,4 @@ def test_submit_passes_options_on_follows_the_output_and_returns_the_code(desk, 
 def test_discover_gives_a_script_under_bare_srun_its_place(desk, sh):
     desk.write("a.py", "import muster; assert muster.discover().nodes == 2" + brief(ALL_REDUCE))
     job = sh(f"srun -N2 -n3 -m cyclic {sys.executable} a.py").wait(0)
-    assert job.layout == ["node1:0", "node2:0", "node1:1"] and {report["sum"] for report in job.reports} == {
-        6
-    }
+    assert job.layout == ["node1:0", "node2:0", "node1:1"] and {report["sum"] for report in job.reports} == {6}

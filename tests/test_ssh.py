@@ -18,13 +18,7 @@ def places(job):
 def test_uneven_hosts_train_in_file_order_from_a_machine_that_is_not_among_them(desk, cluster, backend):
     hostfile = desk.write("hosts", "root@node3 slots=2\nnode2\n")
     job = desk.run(
-        "run",
-        "--backend",
-        backend,
-        "--hostfile",
-        hostfile,
-        desk.write("a.py", ALL_REDUCE),
-        on=cluster["node1"],
+        "run", "--backend", backend, "--hostfile", hostfile, desk.write("a.py", ALL_REDUCE), on=cluster["node1"]
     )
     assert places(job) == [("node3", 0), ("node3", 1), ("node2", 0)]
     assert {(report["sum"], report["MASTER_ADDR"]) for report in job.reports} == {(6, "10.77.0.3")}
@@ -34,22 +28,14 @@ def test_uneven_hosts_train_in_file_order_from_a_machine_that_is_not_among_them(
 @both
 def test_the_environment_travels_as_data_and_never_on_a_command_line(desk, cluster, backend):
     odd = "a 'b' $(id) %h\nc-hush"
-    env = {
-        "NCCL_DEBUG": odd,
-        "HF_TOKEN": "hush",
-        "OWN": "mine",
-        "LEFT": "here",
-        "CUDA_VISIBLE_DEVICES": "5,3",
-    }
+    env = {"NCCL_DEBUG": odd, "HF_TOKEN": "hush", "OWN": "mine", "LEFT": "here", "CUDA_VISIBLE_DEVICES": "5,3"}
     env["PATH"] = f"/first:{desk.env['PATH']}"
     script = desk.write("r.py", REPORT + SLEEP)
     options = ["--backend", backend, "--hosts", "node1,node2", "--env", "OWN", "--env", f"SET={odd}"]
     job = desk.start("run", *options, script, on=cluster["node1"], env=env).wait_for("up ", 3)
     here, _, there = job.reports
     assert (there["NCCL_DEBUG"], there["SET"], there["HF_TOKEN"], there["OWN"]) == (odd, odd, "hush", "mine")
-    assert (
-        "LEFT" not in there and "CUDA_VISIBLE_DEVICES" not in there and here["CUDA_VISIBLE_DEVICES"] == "5,3"
-    )
+    assert "LEFT" not in there and "CUDA_VISIBLE_DEVICES" not in there and here["CUDA_VISIBLE_DEVICES"] == "5,3"
     assert there["cwd"] == str(desk.folder) and there["PATH"].startswith(f"{BIN}:/first:")
     assert desk.processes("hush") == desk.processes("--env SET=")  # only what the user typed
 
@@ -71,17 +57,9 @@ def test_discovery_survives_a_loopback_name_a_decoy_bridge_and_a_crashing_hostna
     for host in ("node1", "node2"):
         own_cluster[host].sh(f"mount --bind {desk.folder}/crash $(command -v hostname)")
     job = desk.run(
-        "run",
-        "--hosts",
-        "node1,node2",
-        "--master-port",
-        29500,
-        desk.write("a.py", ALL_REDUCE),
-        on=own_cluster["node1"],
+        "run", "--hosts", "node1,node2", "--master-port", 29500, desk.write("a.py", ALL_REDUCE), on=own_cluster["node1"]
     )
-    assert {(r["sum"], r["MASTER_ADDR"], r["GLOO_SOCKET_IFNAME"]) for r in job.reports} == {
-        (3, "10.77.0.1", "eth0")
-    }
+    assert {(r["sum"], r["MASTER_ADDR"], r["GLOO_SOCKET_IFNAME"]) for r in job.reports} == {(3, "10.77.0.1", "eth0")}
 
 
 def test_hosts_with_ipv6_alone_and_no_names_train(desk, own_cluster):
@@ -90,15 +68,11 @@ def test_hosts_with_ipv6_alone_and_no_names_train(desk, own_cluster):
             f"ip addr add fd77::{index}/64 dev eth0 nodad; ip -4 addr flush eth0; ip -4 addr flush lo; : >/etc/hosts"
         )
     desk.write("a.py", ALL_REDUCE)
-    job = desk.run(
-        "run", "--backend", "pdsh", "--hosts", "fd77::2,[fd77::3]:2", "a.py", on=own_cluster["node1"]
-    )
+    job = desk.run("run", "--backend", "pdsh", "--hosts", "fd77::2,[fd77::3]:2", "a.py", on=own_cluster["node1"])
     assert {(report["sum"], report["MASTER_ADDR"]) for report in job.reports} == {(6, "fd77::2")}
 
 
-@pytest.mark.parametrize(
-    ("hostname", "expected"), [(None, "['10.77.0.2']"), ("kill -SEGV $$", "['127.0.0.1']")]
-)
+@pytest.mark.parametrize(("hostname", "expected"), [(None, "['10.77.0.2']"), ("kill -SEGV $$", "['127.0.0.1']")])
 def test_hostname_i_is_asked_where_sockets_tell_nothing(desk, cluster, hostname, expected):
     script = """
     import psutil
@@ -111,9 +85,9 @@ def test_hostname_i_is_asked_where_sockets_tell_nothing(desk, cluster, hostname,
     if hostname:
         desk.write("bin/hostname", f"#!/bin/sh\n{hostname}")
     env = {"PATH": f"{desk.folder}/bin:{desk.env['PATH']}"}
-    assert desk.spawn(sys.executable, desk.write("c.py", script), on=cluster["node2"], env=env).wait(
-        0
-    ).lines == [expected]
+    assert desk.spawn(sys.executable, desk.write("c.py", script), on=cluster["node2"], env=env).wait(0).lines == [
+        expected
+    ]
 
 
 @pytest.mark.parametrize(
@@ -129,21 +103,10 @@ def test_a_node_that_lacks_something_is_named_before_any_rank_starts(desk, own_c
     import muster
 
     desk.write("work/code/r.py", "print('started')")
-    folder = {
-        "script": desk.folder / "work/code",
-        "folder": desk.folder,
-        "python": BIN,
-        "muster": muster.__path__[0],
-    }
+    folder = {"script": desk.folder / "work/code", "folder": desk.folder, "python": BIN, "muster": muster.__path__[0]}
     own_cluster["node3"].sh(f"mount -t tmpfs none {folder[hidden]}")
     job = desk.run(
-        "run",
-        "--hosts",
-        "node[1-3]",
-        "code/r.py",
-        on=own_cluster["node1"],
-        cwd=desk.folder / "work",
-        code=None,
+        "run", "--hosts", "node[1-3]", "code/r.py", on=own_cluster["node1"], cwd=desk.folder / "work", code=None
     )
     assert job.code and job.verdict.startswith("node3: ") and words in job.verdict and not job.out
 
@@ -154,14 +117,7 @@ def test_a_host_that_refuses_ends_the_job_with_sshs_own_words(desk, own_cluster,
         "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c tcp dport 22 reject with tcp reset'"
     )
     job = desk.run(
-        "run",
-        "--backend",
-        backend,
-        "--hosts",
-        "node[1-3]",
-        desk.write("s.py", SLEEP),
-        on=own_cluster["node1"],
-        code=1,
+        "run", "--backend", backend, "--hosts", "node[1-3]", desk.write("s.py", SLEEP), on=own_cluster["node1"], code=1
     )
     assert job.verdict.startswith("node3: ") and "port 22: Connection refused" in job.verdict and not job.out
 
@@ -170,14 +126,7 @@ def test_a_host_that_hangs_at_login_is_named_within_the_join_timeout(desk, own_c
     (own_cluster.home / ".bashrc").write_text('[ "$HOSTNAME" != node2 ] || cat >/dev/null')
     for hosts in ("node2,node3", "node3,node2"):
         job = desk.run(
-            "run",
-            "--hosts",
-            hosts,
-            "--join-timeout",
-            4,
-            desk.write("s.py", SLEEP),
-            on=own_cluster["node1"],
-            code=1,
+            "run", "--hosts", hosts, "--join-timeout", 4, desk.write("s.py", SLEEP), on=own_cluster["node1"], code=1
         )
         assert "node2" in job.verdict and "4 s" in job.verdict and "node3" not in job.verdict
 
@@ -185,13 +134,7 @@ def test_a_host_that_hangs_at_login_is_named_within_the_join_timeout(desk, own_c
 @both
 def test_signals_reach_remote_ranks_once(desk, cluster, backend):
     job = desk.start(
-        "run",
-        "--backend",
-        backend,
-        "--hosts",
-        "node[2-3]",
-        desk.write("c.py", COUNT_SIGNALS),
-        on=cluster["node1"],
+        "run", "--backend", backend, "--hosts", "node[2-3]", desk.write("c.py", COUNT_SIGNALS), on=cluster["node1"]
     )
     job.wait_for("up", 2).signal(signal.SIGUSR1).wait_for("got SIGUSR1", 2).signal(signal.SIGINT).wait(130)
     assert [job.out.count(words) for words in ("got SIGUSR1", "got SIGINT", "saved")] == [2, 2, 2]
@@ -217,9 +160,7 @@ def test_nothing_survives_sigkill_of_any_part(desk, cluster, backend, victim):
             if each.name().startswith(victim) and each.name() != "sshd"
         )
     else:
-        there = filter(
-            cluster[host].holds, desk.processes("boot.py" if victim == "server" else "backends.remote")
-        )
+        there = filter(cluster[host].holds, desk.processes("boot.py" if victim == "server" else "driver.remote"))
         target = min(there, key=lambda process: process.pid)
     target.kill()
     assert job.wait().code

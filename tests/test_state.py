@@ -37,9 +37,7 @@ class Bench:
         return self
 
     def fail(self, agent, code=1, summary="ValueError"):
-        return self.send(
-            agent, m.Failed(self.job.number, m.Failure(f"n{agent}", 2 * agent, code, summary, summary))
-        )
+        return self.send(agent, m.Failed(self.job.number, m.Failure(f"n{agent}", 2 * agent, code, summary, summary)))
 
     def empty(self):
         for agent in sorted(self.job.attempt.pending):
@@ -155,22 +153,15 @@ def test_any_history_keeps_the_rules_and_can_be_ended(size, events, all_there):
         seen = len(bench.heard)
         if starts:
             assert not busy and not halted and size[0] <= len(starts) <= size[1] and job.restarts <= 2
-            assert sorted(rank for each in starts.values() for rank in each.ranks) == list(
-                range(2 * len(starts))
-            )
+            assert sorted(rank for each in starts.values() for rank in each.ranks) == list(range(2 * len(starts)))
             busy = set(starts)
     assert job.phase is Phase.OVER and len(bench.all(m.Finished)) == 1
 
 
-@given(
-    st.lists(st.builds(Offer, st.sampled_from("abc"), st.integers(1, 4), st.sampled_from("xy")), min_size=1)
-)
+@given(st.lists(st.builds(Offer, st.sampled_from("abc"), st.integers(1, 4), st.sampled_from("xy")), min_size=1))
 def test_a_plan_numbers_the_ranks_of_each_node_and_role_without_gaps(offers):
     pairs = list(zip(offers, place(offers), strict=True))
-    for group, first, size in (
-        ("node", "first_local_rank", "local_size"),
-        ("role", "first_role_rank", "role_size"),
-    ):
+    for group, first, size in (("node", "first_local_rank", "local_size"), ("role", "first_role_rank", "role_size")):
         for name in {getattr(offer, group) for offer in offers}:
             shares = [share for offer, share in pairs if getattr(offer, group) == name]
             numbers = [getattr(share, first) + slot for share in shares for slot in range(share.slots)]

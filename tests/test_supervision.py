@@ -36,11 +36,7 @@ def fork_server(desk):
         ("print('disk on fire', file=sys.stderr); os._exit(9)", 9, "disk on fire"),
         ("sys.excepthook = lambda *_: sys.exit(42); 1/0", 42, "ZeroDivisionError"),
         ("os.kill(os.getpid(), 9)", 137, "killed by SIGKILL"),
-        (
-            "import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1/0",
-            1,
-            "ZeroDivisionError",
-        ),
+        ("import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1/0", 1, "ZeroDivisionError"),
     ],
 )
 def test_the_first_failure_ends_the_job_and_is_the_last_word(desk, deed, code, words):
@@ -146,9 +142,7 @@ def test_a_second_ctrl_c_kills(desk):
 
 
 def test_usr1_and_usr2_are_passed_on_and_the_job_continues(desk):
-    job = desk.start("run", "--nproc-per-node", 2, desk.write("c.py", COUNT_SIGNALS), "SIGUSR2").wait_for(
-        "up", 2
-    )
+    job = desk.start("run", "--nproc-per-node", 2, desk.write("c.py", COUNT_SIGNALS), "SIGUSR2").wait_for("up", 2)
     job.signal(signal.SIGUSR1).wait_for("got SIGUSR1", 2).signal(signal.SIGUSR2).wait(0)
     assert job.out.count("got SIGUSR1") == job.out.count("got SIGUSR2") == 2
 
@@ -171,13 +165,9 @@ def test_ctrl_z_suspends_the_ranks_too(desk):
 
 def test_a_job_on_one_host_listens_on_loopback_only(desk):
     script = "import time, torch.distributed as d; d.init_process_group('gloo'); print('up'); time.sleep(600)"
-    job = desk.start(
-        "run", "--nproc-per-node", 2, desk.write("s.py", script), env={"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    job = desk.start("run", "--nproc-per-node", 2, desk.write("s.py", script), env={"GLOO_SOCKET_IFNAME": "lo"})
     job.wait_for("up", 2)
-    listening = [
-        each for process in desk.processes() for each in process.net_connections() if each.status == "LISTEN"
-    ]
+    listening = [each for process in desk.processes() for each in process.net_connections() if each.status == "LISTEN"]
     assert len(listening) >= 2 and {each.laddr.ip for each in listening} == {"127.0.0.1"}
 
 
@@ -194,9 +184,7 @@ def test_a_stalled_reader_blocks_the_ranks_costs_no_memory_and_cannot_keep_muste
     job = desk.start("run", "--grace", 0, desk.write("y.py", script), stdout=subprocess.PIPE)
     until(lambda: (desk.folder / "count").exists())
     (rank,) = fork_server(desk).children()
-    until(
-        lambda: "pipe_write" in open(f"/proc/{rank.pid}/wchan").read() and not job.muster().cpu_percent(0.3)
-    )
+    until(lambda: "pipe_write" in open(f"/proc/{rank.pid}/wchan").read() and not job.muster().cpu_percent(0.3))
     assert int((desk.folder / "count").read_text()) < 20 and job.muster().memory_info().rss < 100 << 20
     job.signal(signal.SIGTERM).wait(143)
     job.process.stdout.close()

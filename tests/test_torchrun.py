@@ -55,11 +55,7 @@ def test_whatever_follows_the_script_is_the_scripts(arguments):
     assert (command, given.nproc_per_node, given.module) == (["x.py", *arguments], 2, None)
 
 
-@given(
-    st.lists(
-        st.sampled_from(["-r", "--n", "--nnodes", "--tee=", "--rdzv-c", "-mt", "--"]) | st.text("-=:,1a ")
-    )
-)
+@given(st.lists(st.sampled_from(["-r", "--n", "--nnodes", "--tee=", "--rdzv-c", "-mt", "--"]) | st.text("-=:,1a ")))
 def test_any_command_line_is_read_or_refused_in_words(words):
     try:
         assert torchrun_options.parse(words)[2]
@@ -108,16 +104,12 @@ def test_a_temporary_log_folder_stays_only_if_it_holds_something(desk):
     desk.run("torchrun", "--nproc-per-node", 2, "x.py", env=env)
     assert not list(desk.folder.glob("torchelastic_*"))
     desk.run("torchrun", "-r", 1, "x.py", env=env)
-    assert [path.read_text() for path in desk.folder.glob("torchelastic_*/*/attempt_0/0/stdout.log")] == [
-        "1\n"
-    ]
+    assert [path.read_text() for path in desk.folder.glob("torchelastic_*/*/attempt_0/0/stdout.log")] == ["1\n"]
 
 
 def test_run_path_outranks_no_python_and_python_exec(desk):
     desk.write("x.py", "import sys\nprint(__name__, sys.argv[1:])")
-    job = desk.run(
-        "torchrun", "--run-path", "--no-python", "x.py", "$local_rank", env={"PYTHON_EXEC": "false"}
-    )
+    job = desk.run("torchrun", "--run-path", "--no-python", "x.py", "$local_rank", env={"PYTHON_EXEC": "false"})
     assert job.out == "__main__ ['0']\n"
 
 
@@ -129,12 +121,9 @@ def test_python_exec_chooses_the_interpreter(desk):
 
 def test_a_listed_signal_stops_the_job_and_a_rank_that_lingers_is_killed_at_the_timeout(desk):
     desk.write(
-        "x.py",
-        "import signal, time\nsignal.signal(10, lambda *_: print('got it'))\nprint('up')\ntime.sleep(600)",
+        "x.py", "import signal, time\nsignal.signal(10, lambda *_: print('got it'))\nprint('up')\ntime.sleep(600)"
     )
-    job = desk.start(
-        *["torchrun", "--signals-to-handle", "SIGTERM,SIGUSR1", "--shutdown-timeout", "2", "x.py"]
-    )
+    job = desk.start(*["torchrun", "--signals-to-handle", "SIGTERM,SIGUSR1", "--shutdown-timeout", "2", "x.py"])
     job.wait_for("up").signal(signal.SIGUSR1).wait(128 + signal.SIGUSR1)
     assert job.out == "up\ngot it\n" and "the grace of 2 s" in job.err
 
@@ -152,8 +141,7 @@ def test_a_bare_nnodes_is_node_0_on_this_host_as_it_is_for_torchrun(desk, cluste
 def test_with_hosts_one_command_starts_every_node(desk, cluster):
     desk.write("probe.py", PROBE)
     job = desk.run(
-        *["torchrun", "--hosts", "node[2-3]", "--nproc-per-node", "2", "-t", "1", "probe.py"],
-        on=cluster["node1"],
+        *["torchrun", "--hosts", "node[2-3]", "--nproc-per-node", "2", "-t", "1", "probe.py"], on=cluster["node1"]
     )
     assert [rank["host"] for rank in seen(desk)] == ["node2", "node2", "node3", "node3"]
     assert "[default1]:said 3 apple" in job.lines

@@ -68,6 +68,4 @@ def did_you_mean(word: str, choices: Iterable[str], form: str = "{}") -> str:
     """Nothing, if no choice is close."""
     import difflib
 
-    return "".join(
-        f"Did you mean {form.format(each)}?" for each in difflib.get_close_matches(word, choices, 1)
-    )
+    return "".join(f"Did you mean {form.format(each)}?" for each in difflib.get_close_matches(word, choices, 1))

@@ -50,9 +50,7 @@ def restart(bench: Bench) -> None:
     env = f"DEATH={bench.folder}/death TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
     lines = launchers(8, "--max-restarts 1 restart.py")
     names = ("muster run", "muster torchrun", "torchrun", "torchrun, fork mode")
-    bench.race(
-        "8 ranks, from a death to the next all_reduce", {name: f"{env} {lines[name]}" for name in names}
-    )
+    bench.race("8 ranks, from a death to the next all_reduce", {name: f"{env} {lines[name]}" for name in names})
 
 
 def memory(bench: Bench) -> None:
@@ -104,8 +102,7 @@ def slurm(bench: Bench) -> None:
     }
     with bench.cluster(2, "slurm"):
         bench.race(
-            "2 nodes x 2 ranks on Slurm and MPI, all_reduce",
-            {n: f"{line} all_reduce.py" for n, line in lines.items()},
+            "2 nodes x 2 ranks on Slurm and MPI, all_reduce", {n: f"{line} all_reduce.py" for n, line in lines.items()}
         )
 
 
@@ -140,19 +137,12 @@ def ray(bench: Bench) -> None:
 
 
 def watch(bench: Bench) -> None:
-    run = "import muster.backends as b, muster.job.spec as s; b.run(s.JobSpec(['{}'], nproc=8, record={}))"
+    run = "import muster.session.run as b, muster.job.spec as s; b.run(s.JobSpec(['{}'], nproc=8, record={}))"
     for script in ("empty.py", "all_reduce.py"):
         lines = {f"record={keep}": f'python -c "{run.format(script, keep)}"' for keep in (False, True)}
         bench.race(f"the cost of a record, 8 ranks of {script}", lines, runs=bench.runs * 5)
-    lines = {
-        "python": "OMP_NUM_THREADS=1 python -u",
-        "muster run": "OMP_NUM_THREADS=1 muster run --hang-timeout 60",
-    }
-    bench.race(
-        "3,000 training steps",
-        {name: f"{line} steps.py" for name, line in lines.items()},
-        runs=bench.runs * 2,
-    )
+    lines = {"python": "OMP_NUM_THREADS=1 python -u", "muster run": "OMP_NUM_THREADS=1 muster run --hang-timeout 60"}
+    bench.race("3,000 training steps", {name: f"{line} steps.py" for name, line in lines.items()}, runs=bench.runs * 2)
     with bench.running("muster run --nproc-per-node 64 idle.py", 64):
         bench.race("stacks of 64 ranks", {"muster stacks": "muster stacks | grep -q 'ranks 0-63'"})
     with bench.running("muster run --nproc-per-node 8 idle.py", 8) as job:
@@ -161,9 +151,7 @@ def watch(bench: Bench) -> None:
         time.sleep(20)
         used += sum(sum(each.cpu_times()[:2]) for each in ours)
         size = sum(each.memory_full_info().pss for each in ours) / 2**20
-        print(
-            f"watching an idle job: {used / 20:.2%} of a core, {size:.0f} MiB (PSS of agent and fork server)"
-        )
+        print(f"watching an idle job: {used / 20:.2%} of a core, {size:.0f} MiB (PSS of agent and fork server)")
 
 
 def commands(bench: Bench) -> None:
@@ -173,19 +161,8 @@ def commands(bench: Bench) -> None:
     (first,) = jobs.glob("[!.]*")
     for index in range(999):
         shutil.copytree(first, copy := jobs / f"{index:08x}")
-        (copy / "job.json").write_text(
-            json.dumps(json.loads((first / "job.json").read_text()) | {"id": copy.name})
-        )
-    words = [
-        "--help",
-        "run --help",
-        "torchrun --help",
-        "run --dry-run ddp_step.py",
-        "ps",
-        "ps --all",
-        "show",
-        "logs",
-    ]
+        (copy / "job.json").write_text(json.dumps(json.loads((first / "job.json").read_text()) | {"id": copy.name}))
+    words = ["--help", "run --help", "torchrun --help", "run --dry-run ddp_step.py", "ps", "ps --all", "show", "logs"]
     words += ["run --dry-run --hosts n[1-64] empty.py", "env"]
     lines = {"python -c pass": "python -c pass"} | {each[:32]: f"muster {each}" for each in words}
     bench.race("commands, with 1,000 records", lines, runs=bench.runs * 5)
@@ -194,17 +171,14 @@ def commands(bench: Bench) -> None:
 
 def scale(bench: Bench) -> None:
     lines = {
-        f"{ranks} ranks": f"ulimit -Sn 1024; muster run --nproc-per-node {ranks} empty.py"
-        for ranks in (125, 250, 500)
+        f"{ranks} ranks": f"ulimit -Sn 1024; muster run --nproc-per-node {ranks} empty.py" for ranks in (125, 250, 500)
     }
     bench.race("many ranks on one host, empty script", lines)
     for size in (1024, 2048, 4096):
         meet = f"--nnodes {size} --node-rank 0 --master-addr 127.0.0.1 --master-port {(port := free_port())}"
         with bench.running(f"muster run {meet} --nproc-per-node 8 idle.py") as job:
             joined, stopped, held = asyncio.run(swarm(psutil.Process(job.pid), port, size))
-        print(
-            f"{size} simulated agents: join and plan {joined:.2f} s, stop {stopped:.2f} s, {held / 2**20:.0f} MiB"
-        )
+        print(f"{size} simulated agents: join and plan {joined:.2f} s, stop {stopped:.2f} s, {held / 2**20:.0f} MiB")
     with bench.cluster(96):
         for count in (10, 40, 96):
             lines = {
@@ -216,29 +190,14 @@ def scale(bench: Bench) -> None:
 
 SUITES = {
     f.__name__: f
-    for f in (
-        start,
-        restart,
-        memory,
-        output,
-        hosts,
-        slurm,
-        cold_build,
-        warm_build,
-        ray,
-        watch,
-        commands,
-        scale,
-    )
+    for f in (start, restart, memory, output, hosts, slurm, cold_build, warm_build, ray, watch, commands, scale)
 }
 NEED_ROOT = ("hosts", "slurm", "warm_build", "ray", "scale")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench")
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"some of: {', '.join(SUITES)} (default: all)"
-    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"some of: {', '.join(SUITES)} (default: all)")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the suites start and restart as an SVG file")
     given = parser.parse_args()
@@ -247,9 +206,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(XDG_STATE_HOME=f"{folder}/state", XDG_CACHE_HOME=f"{folder}/cache")
         bench = Bench(given.runs, Path(folder))
-        bench.seconds(
-            "muster run frameworks.py"
-        )  # reads the libraries into the page cache, and compiles ours
+        bench.seconds("muster run frameworks.py")  # reads the libraries into the page cache, and compiles ours
         for name in given.suites or SUITES:
             if name in NEED_ROOT and os.geteuid():
                 print(f"{name}: left out, since the test cluster needs root")
@@ -258,9 +215,7 @@ def main() -> None:
     if given.chart:
         shown = ("muster run", "torchrun", "torchrun, fork mode")
         rows = {job: times for job, times in bench.chart.items() if set(shown) <= set(times)}
-        given.chart.write_text(
-            chart.draw({job: {name: times[name] for name in shown} for job, times in rows.items()})
-        )
+        given.chart.write_text(chart.draw({job: {name: times[name] for name in shown} for job, times in rows.items()}))
 
 
 main()

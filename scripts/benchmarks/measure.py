@@ -32,9 +32,7 @@ class Bench:
         """Wall and CPU. A job that prints "seconds N" has timed the part that matters itself."""
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-            code = subprocess.call(
-                self.shell(line), cwd=JOBS, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-            )
+            code = subprocess.call(self.shell(line), cwd=JOBS, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             wall, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
             output.seek(0)
             text = output.read()
@@ -52,11 +50,7 @@ class Bench:
                     times[name].append(self.seconds(line))
                 except RuntimeError as error:  # the peers fail now and then; say so, and count the rest
                     print(f"  ({name} failed once: {' '.join(str(error).split())[-200:]})")
-        medians = {
-            name: [*map(statistics.median, zip(*pairs, strict=True))]
-            for name, pairs in times.items()
-            if pairs
-        }
+        medians = {name: [*map(statistics.median, zip(*pairs, strict=True))] for name, pairs in times.items() if pairs}
         self.chart[job] = {name: wall for name, (wall, _) in medians.items()}
         first = self.chart[job][next(iter(lines))]
         print(job)
@@ -64,16 +58,13 @@ class Bench:
             walls = [wall for wall, _ in times[name]]
             spread = f"({min(walls):.3f} to {max(walls):.3f})"
             print(
-                f"  {name:<34}{wall:8.3f} s {spread:<20}{wall / first:6.2f}x" + f"{used:8.1f} CPU s" * cpu,
-                flush=True,
+                f"  {name:<34}{wall:8.3f} s {spread:<20}{wall / first:6.2f}x" + f"{used:8.1f} CPU s" * cpu, flush=True
             )
 
     @contextlib.contextmanager
     def running(self, line: str, ranks: int = 0) -> Iterator[psutil.Popen]:
         """A job, once that many ranks have said "up"."""
-        process = psutil.Popen(
-            self.shell(f"exec {line}"), cwd=JOBS, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
+        process = psutil.Popen(self.shell(f"exec {line}"), cwd=JOBS, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         try:
             said = b""
             while said.count(b"up") < ranks:

@@ -8,7 +8,7 @@ import psutil
 from muster.control import address
 from muster.control import messages as m
 from muster.control.channel import Channel
-from muster.node.ranks import allow_many_files
+from muster.system.limits import allow_many_files
 
 
 async def swarm(coordinator: psutil.Process, port: int, size: int) -> tuple[float, float, int]:

@@ -5,14 +5,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from muster.backends import seats, tasks
 from muster.control import messages as m
 from muster.errors import MusterError
 from muster.job import variables
-from muster.job.launch import Launch
+from muster.job.launch import Launch, Seat
 from muster.job.spec import JobSpec
 from muster.job.task import this_task
 from muster.node.membership import Membership
+from muster.session import tasks
 
 
 class Identity(NamedTuple):
@@ -64,10 +64,10 @@ def _from_variables() -> Identity | None:
 
 async def _meet(timeout: float) -> dict[str, str]:
     """The same join as in any job, with nothing to prepare."""
-    spec = JobSpec([""], join_timeout=timeout, master_addr=os.environ.get("MASTER_ADDR"))
+    spec = JobSpec([""], task_per_rank=True, join_timeout=timeout, master_addr=os.environ.get("MASTER_ADDR"))
     spec.master_port = int(os.environ.get("MASTER_PORT", 0)) or None
     task = this_task(os.environ)
-    launch = Launch(spec, tasks.seat_for(spec, task, uses_mpi=True) if task else seats.alone())
+    launch = Launch(spec, tasks.take_seat(spec, task) if task else Seat())
     heard: asyncio.Queue[m.Message] = asyncio.Queue()
     _held.append(membership := Membership(launch, heard.put_nowait, heard.put_nowait))
     await membership.join(slots=1)

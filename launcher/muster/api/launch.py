@@ -60,9 +60,7 @@ def launch(
     """
     options |= {"nproc_per_node": nproc_per_node, "hosts": hosts, "backend": backend}
     options.setdefault("name", getattr(fn, "__name__", "launch").strip("<>"))
-    given = run.make_parser().parse_args(
-        [_word(name, value) for name, value in options.items() if _is_given(value)]
-    )
+    given = run.make_parser().parse_args([_word(name, value) for name, value in options.items() if _is_given(value)])
     spec = run.make_spec(given, [os.path.join(os.path.dirname(__file__), "call.py")])
     spec.env |= {name: str(value) for name, value in (env or {}).items()}
     own_folders = [os.path.abspath(folder) for folder in sys.path if not packages.is_installed(folder)]
@@ -107,19 +105,13 @@ def _word(name: str, value: Any) -> str:
 def _run(command: list[str], fd: int) -> None:
     # A notebook shows only what goes through sys.stdout.
     streams = [
-        None if now is first else now
-        for now, first in ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
+        None if now is first else now for now, first in ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
     ]
     out, err = (subprocess.PIPE if stream else None for stream in streams)
     sys.stdout.flush()
     caller = os.getpid()
     with subprocess.Popen(
-        command,
-        stdout=out,
-        stderr=err,
-        pass_fds=[fd],
-        start_new_session=True,
-        preexec_fn=lambda: tree.die_with(caller),
+        command, stdout=out, stderr=err, pass_fds=[fd], start_new_session=True, preexec_fn=lambda: tree.die_with(caller)
     ) as process:
         pairs = zip((process.stdout, process.stderr), streams, strict=True)
         relays = [threading.Thread(target=_relay, args=pair) for pair in pairs if pair[0]]
@@ -145,18 +137,16 @@ def _relay(pipe: IO[bytes], stream: IO[str]) -> None:
 
 def _serve(fd: str) -> None:
     """The other side: reads the job from the file, runs it, and leaves the outcome in its place."""
-    from muster import backends
-    from muster.backends import session
+    from muster.session.choice import choose
+    from muster.session.run import attend
 
     with open(int(fd), "r+b") as file:
         spec = pickle.load(file)
         try:
-            way = backends.choose(spec)
+            way = choose(spec)
             if way.seat and way.seat.size[1] > 1:
-                raise MusterError(
-                    "this process is one of several that were started together. Use muster.discover()."
-                )
-            end, answers = session.run(spec, way)
+                raise MusterError("this process is one of several that were started together. Use muster.discover().")
+            end, answers = attend(spec, way)
             outcome = (end.code, end.text, end.rank, answers)
         except MusterError as error:
             outcome = (error.code, str(error), None, {})

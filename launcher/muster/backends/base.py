@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from muster.backends.road import Road
+from muster.control import address
+from muster.driver.road import Road
 from muster.errors import MusterError
+from muster.job import environment
 from muster.job.errand import python_calling
 from muster.job.hosts import Host
-from muster.job.launch import Launch
+from muster.job.launch import Launch, Seat
 from muster.job.spec import JobSpec
+from muster.node import devices
 from muster.words import fold
 
 if TYPE_CHECKING:
-    from muster.backends.driver import Driver
+    from muster.driver.driver import Driver
 
 
 class Backend:
-    name: str
     road = Road()
     replaces_lost_nodes = False
 
@@ -34,10 +38,21 @@ class Backend:
         """Hold `self.hosts` until the block ends."""
         yield
 
-    def adjust(self, launch: Launch) -> None:
-        """Add to the launch what only this backend knows."""
+    def make_launch(self) -> Launch:
+        """A backend adds to this what it alone knows."""
+        spec, count = self.spec, len(self.hosts)
+        spec.hosts = self.hosts
+        seat = Seat(size=(min(spec.nnodes[0], count) if spec.nnodes else count, count))
+        seat.names = [host.name for host in self.hosts]
+        seat.ports = [spec.master_port] if spec.master_port else []
+        if not self.road.reaches_all:  # the others cannot be told where node 0 listens
+            seat.addresses = [spec.master_addr] if spec.master_addr else address.ways_to(seat.names[0])
+            seat.ports = seat.ports or address.ports_for(seat.key)
+        seat.slots = 1 if spec.task_per_rank else None
+        granted = {name: os.environ[name] for name in devices.VARIABLES if name in os.environ}
+        return Launch(spec, seat, environment.for_other_hosts(os.environ), socket.gethostname(), granted)
 
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         """What `run` would do, for --dry-run."""
         raise NotImplementedError
 
@@ -51,12 +66,11 @@ class Backend:
     def agent_command(self, node: int | str) -> list[str]:
         """`node` is the agent's index, or the variable in which it will find that."""
         python = self.spec.python if self.spec.wrapper else sys.executable
-        return [*self.spec.wrapper, *python_calling(python, "muster.backends.remote"), str(node)]
+        return [*self.spec.wrapper, *python_calling(python, "muster.driver.remote"), str(node)]
 
     def spread(self, default: Callable[[Host], int]) -> None:
         """Make each rank a task, with an agent of its own."""
-        fixed = self.spec.nproc if isinstance(self.spec.nproc, int) else None
-        counts = [fixed or len(host.devices or ()) or host.slots or default(host) for host in self.hosts]
+        counts = [self.spec.slots_on(host) or default(host) for host in self.hosts]
         self.hosts = [host for host, count in zip(self.hosts, counts, strict=True) for _ in range(count)]
         self.spec.nproc, self.spec.nnodes = 1, None
 

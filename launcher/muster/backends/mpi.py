@@ -6,30 +6,29 @@ import os
 import shlex
 import shutil
 import socket
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from muster.backends import mpi_use
 from muster.backends.base import Backend
-from muster.backends.road import LAUNCH_VARIABLE, Road
 from muster.control import address
+from muster.driver.road import LAUNCH_VARIABLE, Road
 from muster.errors import MusterError
-from muster.job import environment
 from muster.job.allocation import granted_hosts
 from muster.job.hosts import Host
 from muster.job.launch import Launch
+from muster.job.mpi import FLAVOURS
 from muster.job.spec import JobSpec
 from muster.node import devices
 
 if TYPE_CHECKING:
-    from muster.backends.driver import Driver
+    from muster.driver.driver import Driver
 
 _PROGRAMS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.hydra", "mpiexec.mpich")
-_RANK = {"openmpi": "OMPI_COMM_WORLD_RANK", "pals": "PALS_RANKID"}  # the others are Hydra, with PMI_RANK
 
 
 class Mpi(Backend):
-    name = "mpi"
     # mpirun mixes what it reads from different tasks, in chunks of 4 KiB or more. Open MPI's stdout is a
     # terminal, which is read in chunks of any size, so the frames take stderr.
     road = Road(cell=512, padded=True, stream=2, reaches_all=False)
@@ -41,27 +40,25 @@ class Mpi(Backend):
         hosts = spec.hosts or [Host(host.name) for host in granted] or [Host(socket.gethostname())]
         self.hosts = self.take(hosts, source or "the host list")
         wanted = spec.mpi_flavour
-        if mpi_use.uses_mpi(spec):
+        mpi_use.detect(spec)
+        if spec.task_per_rank:
             tasks, gpus = {host.name: host.slots for host in granted}, len(devices.granted(os.environ)[1])
             self.spread(lambda host: gpus or tasks.get(host.name) or 1)
             wanted = wanted or mpi_use.library_flavour(spec)
         self.program, self.flavour = _find_mpirun(wanted, insist=bool(spec.mpi_flavour))
 
-    def adjust(self, launch: Launch) -> None:
-        launch.environ = environment.for_other_hosts(os.environ)
-        launch.signals_everyone = "SLURM_JOB_ID" in os.environ
+    def make_launch(self) -> Launch:
+        return replace(super().make_launch(), signals_everyone="SLURM_JOB_ID" in os.environ)
 
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         return [shlex.join(self._mpirun([f"{LAUNCH_VARIABLE}000"]))]
 
     async def run(self, driver: Driver) -> None:
-        from muster.backends.process import run_agents
-
         pieces = driver.launch_variables()
         # Hydra and PALS send all variables along, and one host's devices are not another's.
         env = {name: value for name, value in os.environ.items() if name not in devices.VARIABLES}
         env |= {"I_MPI_PIN": "0", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0", "MV2_ENABLE_AFFINITY": "0"}
-        await run_agents(driver, range(len(self.hosts)), self._mpirun(list(pieces)), env | pieces)
+        await driver.run_agents(range(len(self.hosts)), self._mpirun(list(pieces)), env | pieces)
 
     def _mpirun(self, variables: list[str]) -> list[str]:
         counts = {name: len(list(tasks)) for name, tasks in groupby(host.name for host in self.hosts)}
@@ -89,7 +86,7 @@ class Mpi(Backend):
             ]
         else:
             options = ["-hosts", with_counts, "-genvall", *(["-iface", interface] if interface else [])]
-        agent = self.agent_command(_RANK.get(self.flavour, "PMI_RANK"))
+        agent = self.agent_command(FLAVOURS[self.flavour].rank_variable)
         return [self.program, *self.spec.launcher_args, *options, "-n", str(len(self.hosts)), *agent]
 
 
@@ -97,7 +94,7 @@ def _find_mpirun(wanted: str | None, insist: bool) -> tuple[str, str]:
     """The first that is of the wanted flavour; else, unless the user named the flavour, the first."""
     found = []
     for program in filter(shutil.which, _PROGRAMS):
-        if flavour := mpi_use.flavour_of([program, "--version"]):
+        if flavour := mpi_use.ask_flavour([program, "--version"]):
             # MVAPICH's mpiexec is Hydra, and says no more than that.
             if wanted in (None, flavour) or (wanted, flavour) == ("mvapich", "mpich"):
                 return program, flavour

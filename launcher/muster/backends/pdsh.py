@@ -14,22 +14,19 @@ from typing import TYPE_CHECKING
 
 from muster.backends.ssh import Ssh
 from muster.errors import MusterError
-from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.words import fate
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from muster.backends.driver import Driver, Line
+    from muster.driver.driver import Driver, Line
 
 _FOR_SSH = {"-t": "ConnectTimeout", "-l": "User"}
 _ENDED = b"@muster-ended:"
 
 
 class Pdsh(Ssh):
-    name = "pdsh"
-
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
         try:
@@ -42,11 +39,11 @@ class Pdsh(Ssh):
             elif flag != "-N":  # we need the labels, and users never see them
                 self.options += filter(None, [flag, value])
 
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         return [shlex.join(self._pdsh(first_pipe=100))]
 
     async def run(self, driver: Driver) -> None:
-        from muster.backends import process
+        from muster.driver import process
 
         # The shells find their pipes by number, so those must stand in a row.
         first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
@@ -61,9 +58,7 @@ class Pdsh(Ssh):
         env = {name: value for name, value in os.environ.items() if name not in ("WCOLL", "FANOUT")}
         stdin = os.open(os.devnull, os.O_RDONLY)
         try:
-            code = await process.run(
-                self._pdsh(first_pipe), stdin, _sort(lines, 1), _sort(lines, 2), driver.valve, env
-            )
+            code = await process.run(self._pdsh(first_pipe), stdin, _sort(lines, 1), _sort(lines, 2), driver.valve, env)
             for line in lines.values():
                 line.end(f"pdsh {fate(code)}")
         finally:

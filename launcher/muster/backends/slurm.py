@@ -7,21 +7,24 @@ import os
 import re
 import shlex
 import subprocess
+from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from muster.backends import mpi_use
 from muster.backends.base import Backend
-from muster.backends.road import Road
+from muster.driver.road import Road
 from muster.errors import MusterError, say
 from muster.job.allocation import granted_hosts, slurm_counts, slurm_groups
 from muster.job.hosts import Host, expand
 from muster.job.launch import Launch
+from muster.job.mpi import FLAVOURS
 from muster.job.spec import JobSpec
 from muster.node import devices
 from muster.words import fold
 
 if TYPE_CHECKING:
-    from muster.backends.driver import Driver, Line
+    from muster.driver.driver import Driver, Line
 
 # srun takes defaults from these. sbatch, or an outer step, set them for tasks of another shape.
 _SHAPING = (
@@ -29,11 +32,9 @@ _SHAPING = (
     r"|DISTRIBUTION|HOSTFILE|LABELIO|STD...?MODE|UNBUFFEREDIO|EXACT|EXCLUSIVE|EXPORT_ENV|PTY_.*|STEP_?.*|GPUS)"
     r"(?:_HET_GROUP_\d+)?|SRUN_CPUS_PER_TASK|SLURMD_TRES_BIND"
 )
-_PLUGINS = {"openmpi": "pmix", "mpich": "pmi2", "impi": "pmi2", "mvapich": "pmi2"}
 
 
 class Slurm(Backend):
-    name = "slurm"
     road = Road(cell=1000, reaches_all=False)  # srun keeps lines whole up to 1 KiB
 
     def __init__(self, spec: JobSpec) -> None:
@@ -49,35 +50,33 @@ class Slurm(Backend):
         if self.allocates:
             self.groups, spec.join_timeout = [list(granted)], spec.join_timeout or math.inf
         if strangers := [host.name for host in spec.hosts if host.name not in granted]:
-            raise MusterError(
-                f"{fold(strangers)} is not in this Slurm job, which has {fold(granted)}. Name those."
-            )
+            raise MusterError(f"{fold(strangers)} is not in this Slurm job, which has {fold(granted)}. Name those.")
         # Slurm numbers the tasks in the order of its own list.
         named = {host.name: host for host in spec.hosts} or {name: Host(name) for name in granted}
         self.hosts = self.take([named[name] for name in granted if name in named], "the Slurm job")
         self.mpi = "none"
-        if mpi_use.uses_mpi(spec):
+        mpi_use.detect(spec)
+        if spec.task_per_rank:
             gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
             self.spread(lambda host: gpus or granted[host.name].slots or 1)
-            site_default = os.environ.get("SLURM_MPI_TYPE")
-            self.mpi = site_default or _PLUGINS.get(mpi_use.library_flavour(spec) or "", "")
-            if len({sum(each.name == host.name for each in self.hosts) for host in self.hosts}) > 1:
+            if len(set(Counter(host.name for host in self.hosts).values())) > 1:
                 raise MusterError("a task for each rank needs equal nodes here. Give --nproc-per-node.")
+            self.mpi = os.environ.get("SLURM_MPI_TYPE", "")  # the site's choice
+            if not self.mpi and (library := mpi_use.library_flavour(spec)):
+                self.mpi = FLAVOURS[library].srun_plugin
 
-    def adjust(self, launch: Launch) -> None:
-        launch.signals_everyone = launch.exits_with_code = True
+    def make_launch(self) -> Launch:
+        # srun passes on the whole environment.
+        launch = replace(super().make_launch(), environ={}, signals_everyone=True, exits_with_code=True)
         # Slurm tells each node its devices. Ours count only if the user has narrowed them.
-        if len(devices.granted(launch.origin_devices)[1]) >= int(
-            os.environ.get("SLURM_GPUS_ON_NODE", 1 << 30)
-        ):
+        if len(devices.granted(launch.origin_devices)[1]) >= float(os.environ.get("SLURM_GPUS_ON_NODE", "inf")):
             launch.origin_devices = {}
+        return launch
 
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         return [shlex.join(self._srun())]
 
     async def run(self, driver: Driver) -> None:
-        from muster.backends.process import run_agents
-
         def on_word(line: Line, word: str) -> None:
             """srun outlives a task that fails to start, and the others would wait for that one."""
             if ended := re.match(r"srun: error: \S+ tasks? ([\d,-]+): (.*)", word):
@@ -89,20 +88,11 @@ class Slurm(Backend):
                 driver.lose(line, range(node, node + 1), f"srun says: {how}")
 
         env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)}
-        await run_agents(
-            driver, range(len(self.hosts)), self._srun(), env | driver.launch_variables(), on_word
-        )
+        await driver.run_agents(range(len(self.hosts)), self._srun(), env | driver.launch_variables(), on_word)
 
     def _srun(self) -> list[str]:
         # muster ends the step itself, after the grace. An overlapping step need not wait for the shell's.
-        common = [
-            "--export=ALL",
-            "--kill-on-bad-exit=0",
-            "--wait=0",
-            "--overlap",
-            "--whole",
-            "--cpu-bind=none",
-        ]
+        common = ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole", "--cpu-bind=none"]
         common += [f"--job-name={self.spec.name}", *[f"--mpi={self.mpi}"] * bool(self.mpi)]
         parts: list[str] = []
         for index, group in enumerate(self.groups):
@@ -139,6 +129,4 @@ def requeue() -> None:
     try:
         subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise MusterError(
-            f"cannot requeue the job: {error}. Was it submitted with --requeue?", code=1
-        ) from None
+        raise MusterError(f"cannot requeue the job: {error}. Was it submitted with --requeue?", code=1) from None

@@ -8,61 +8,33 @@ from typing import TYPE_CHECKING
 
 from muster.backends.base import Backend
 from muster.errors import MusterError
-from muster.job import environment
-from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 
 if TYPE_CHECKING:
-    from muster.backends.driver import Driver
+    from muster.driver.driver import Driver
 
 # There is no terminal to prompt on, and a dead peer is to be noticed.
-_OPTIONS = [
-    "-T",
-    "-oBatchMode=yes",
-    "-oConnectTimeout=15",
-    "-oServerAliveInterval=10",
-    "-oServerAliveCountMax=5",
-]
+_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=10", "-oServerAliveCountMax=5"]
 
 
 class Ssh(Backend):
-    name = "ssh"
-
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
         if not spec.hosts:
-            raise MusterError(f"the {self.name} backend needs hosts. Give --hosts or --hostfile.")
+            raise MusterError(f"the {spec.backend} backend needs hosts. Give --hosts or --hostfile.")
         self.hosts = self.take(spec.hosts, "the host list")
 
-    def adjust(self, launch: Launch) -> None:
-        launch.environ = environment.for_other_hosts(os.environ)
-
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         return [shlex.join(self._command(node)) for node in range(len(self.hosts))]
 
     async def run(self, driver: Driver) -> None:
-        import asyncio
+        from muster.system.waiting import together
 
-        from muster.backends.process import run_agents
-
-        nodes = range(len(self.hosts))
-        tasks = [
-            asyncio.create_task(run_agents(driver, nodes[at : at + 1], self._command(at))) for at in nodes
-        ]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await together(*(driver.run_agents(range(at, at + 1), self._command(at)) for at in range(len(self.hosts))))
 
     def ssh(self) -> list[str]:
-        return [
-            "ssh",
-            *self.spec.ssh_args,
-            *_OPTIONS,
-            "--",
-        ]  # ssh keeps the first value, so the user's go first
+        # ssh keeps the first value, so the user's go first.
+        return ["ssh", *self.spec.ssh_args, *_OPTIONS, "--"]
 
     def remote_command(self) -> str:
         """For the login shell, whichever it is. The node's index is to follow."""

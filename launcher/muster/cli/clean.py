@@ -3,7 +3,7 @@
 import json
 import os
 
-from muster.cli import options
+from muster.cli import options, settings
 from muster.cli.errand import ask_every_node
 from muster.cli.parser import Parser
 from muster.errors import MusterError
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     options.add_placement(parser, taken=["nproc-per-node"])
     options.add(parser, "Ray's placement groups", [options.OPTIONS[name] for name in ("name", "clean-group")])
     given = parser.parse_args(argv)
-    spec, dry_run = options.make_spec(given, ["clean"]), given.dry_run
+    spec, dry_run = settings.make_spec(given, ["clean"]), given.dry_run
 
     removed: dict[str, list[str]] = {}
     kept: list[cache.Entry] = []
@@ -38,14 +38,12 @@ def main(argv: list[str]) -> int:
         ended = {record.id for record in records.all_records() if record.state() != "running"}
         removed["processes"] = end_strays(ended, dry_run)
         if spec.backend == "ray" or spec.ray.address or spec.ray.clean_groups or "name" in spec.sources:
-            from muster.backends import ray
+            from muster.backends.ray import groups
 
-            removed["groups"] = ray.clean(spec.ray, spec.name if "name" in spec.sources else None, dry_run)
+            removed["groups"] = groups.clean(spec.ray, spec.name if "name" in spec.sources else None, dry_run)
         builds = cache.prune(given.all, dry_run)
         removed["builds"] = [_describe(entry) for entry in builds]
-        removed["records"] = [
-            f"the record of job {os.path.basename(f)}" for f in records.prune(given.all, dry_run)
-        ]
+        removed["records"] = [f"the record of job {os.path.basename(f)}" for f in records.prune(given.all, dry_run)]
         kept = [entry for entry in cache.entries() if entry not in builds]
     if given.json:
         print(json.dumps({"dry_run": dry_run, "removed": removed, "kept": list(map(vars, kept))}, indent=2))

@@ -8,10 +8,9 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
 
-from muster.cli import deepspeed_hosts, options, run, values
-from muster.cli.dialect import PeerParser, adopt_python
+from muster.cli import deepspeed_hosts, run, settings, values
+from muster.cli.dialect import PeerOption, PeerParser, adopt_python, kind_of
 from muster.errors import MusterError, say
 from muster.job import deepspeed_env
 from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec
@@ -33,18 +32,12 @@ def _cores(text: str) -> str:
     raise argparse.ArgumentTypeError(f"{text!r} is not a list of cores such as 1,3-5,7")
 
 
-# The flags, the value's name and how to read it (none for a switch), and the help.
-_OPTIONS: list[tuple[str, str, Callable[[str], Any] | None, str]] = [
+_OPTIONS: list[PeerOption] = [
     ("-H --hostfile", "FILE", str, f"lines of `host slots=N` ({deepspeed_hosts.DEFAULT_HOSTFILE}, if there)"),
     ("-i --include", "SLOTS", deepspeed_hosts.choice, "use only these, as in worker-0@worker-1:0,2"),
     ("-e --exclude", "SLOTS", deepspeed_hosts.choice, "use all but these"),
     ("--num_nodes", "N", _count(1), "use the first N hosts"),
-    (
-        "--num_gpus --num_accelerators",
-        "N",
-        _count(1, MAX_RANKS_PER_NODE),
-        "use N of each host's granted GPUs",
-    ),
+    ("--num_gpus --num_accelerators", "N", _count(1, MAX_RANKS_PER_NODE), "use N of each host's granted GPUs"),
     ("--master_port", "PORT", values.port, "the port of the store (a free one; with --no_ssh, 29500)"),
     ("--master_addr", "HOST", str, "node 0's address (found and checked)"),
     ("--node_rank", "N", _count(0), "this node's place, with --no_ssh"),
@@ -69,10 +62,7 @@ _OPTIONS: list[tuple[str, str, Callable[[str], Any] | None, str]] = [
 
 
 def parse(argv: list[str]) -> tuple[PeerParser, argparse.Namespace, list[str]]:
-    parser = PeerParser("deepspeed", "muster deepspeed --num_gpus 8 train.py --deepspeed ds_config.json")
-    for flags, metavar, read, text in _OPTIONS:
-        how: dict[str, Any] = {"metavar": metavar, "type": read} if read else {"action": "store_true"}
-        parser.add(flags, help=text, **how)
+    parser = PeerParser("deepspeed", "muster deepspeed --num_gpus 8 train.py --deepspeed ds_config.json", _OPTIONS)
     parser.set_defaults(include={}, exclude={}, launcher="pdsh")
     return parser, *parser.read(argv)
 
@@ -83,23 +73,16 @@ def main(argv: list[str]) -> int:
         return parser.hand_over(given, "autotuning")
     if (accelerator := os.environ.get("DS_ACCELERATOR") or "cuda") not in ("cuda", "xpu", "cpu"):
         return parser.hand_over(given, f"sharing out {accelerator} devices")
-    if given.module and given.no_python:
-        raise MusterError("--module asks for Python, and --no_python for none. Give one of them.")
-    kind = "module" if given.module else "program" if given.no_python else "script"
-    spec = options.make_spec(given, command, dialect="deepspeed", kind=kind)
+    spec = settings.make_spec(given, command, dialect="deepspeed", kind=kind_of(given))
     adopt_python(spec)
     spec.local_rank_flag = not given.no_local_rank
     spec.quiet |= given.quiet or given.log_level in _LEVELS[2:]
-    spec.master_addr, spec.master_port = (
-        given.master_addr or spec.master_addr,
-        given.master_port or spec.master_port,
-    )
+    spec.master_addr = given.master_addr or spec.master_addr
+    spec.master_port = given.master_port or spec.master_port
     if given.bind_cores_to_rank:
         spec.bind = f"cores:{given.bind_core_list}" if given.bind_core_list else "cores"
     if given.enable_each_rank_log not in (None, "", "None"):
-        spec.logs.stem = os.path.abspath(
-            os.path.join(given.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S"))
-        )
+        spec.logs.stem = os.path.abspath(os.path.join(given.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S")))
     if _place(spec, given):
         _set_launcher(spec, given)
     _set_environment(spec, given)

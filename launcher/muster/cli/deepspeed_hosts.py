@@ -23,12 +23,8 @@ def choice(text: str) -> Choice:
     """`worker-0@worker-1:0,2`."""
     chosen: Choice = {}
     for part in text.split("@") if text.strip() else ():
-        if not (
-            match := re.fullmatch(r"\s*([^\s:,]+)\s*(?::((?:\s*[0-9]{1,4}\s*,)*\s*[0-9]{1,4}))?\s*", part)
-        ):
-            raise ArgumentTypeError(
-                f"{part!r} is not HOST or HOST:SLOT,SLOT; join hosts with @, as in a@b:0,2"
-            )
+        if not (match := re.fullmatch(r"\s*([^\s:,]+)\s*(?::((?:\s*[0-9]{1,4}\s*,)*\s*[0-9]{1,4}))?\s*", part)):
+            raise ArgumentTypeError(f"{part!r} is not HOST or HOST:SLOT,SLOT; join hosts with @, as in a@b:0,2")
         chosen.setdefault(match[1].lower(), set()).update(map(int, match[2].split(",") if match[2] else ()))
     return chosen
 
@@ -60,9 +56,7 @@ def select(pool: list[Host], given: argparse.Namespace) -> list[Host]:
     if include and exclude:
         raise MusterError("--include and --exclude cannot be combined. Give one of them.")
     if (include or exclude) and (given.num_nodes or given.num_gpus):
-        raise MusterError(
-            "--include and --exclude already set the counts. Leave out --num_nodes and --num_gpus."
-        )
+        raise MusterError("--include and --exclude already set the counts. Leave out --num_nodes and --num_gpus.")
     if unknown := (include or exclude).keys() - {host.name.lower() for host in pool}:
         known = fold(host.name for host in pool)
         raise MusterError(
@@ -74,9 +68,7 @@ def select(pool: list[Host], given: argparse.Namespace) -> list[Host]:
         named = (include or exclude).get(name)
         if named and not named <= slots and (slots or exclude):
             has = f"it has {fold_numbers(slots)}" if slots else "the hostfile does not give its slots"
-            raise MusterError(
-                f"{host.name} has no slot {max(named)}: {has}. Choose others, or give it slots=N."
-            )
+            raise MusterError(f"{host.name} has no slot {max(named)}: {has}. Choose others, or give it slots=N.")
         if include:
             is_kept, slots = named is not None, named or slots
         else:
@@ -88,13 +80,9 @@ def select(pool: list[Host], given: argparse.Namespace) -> list[Host]:
         raise MusterError("--exclude leaves no slot. Exclude fewer.")
     if (given.num_nodes or 0) > len(hosts):
         known = fold(host.name for host in hosts)
-        raise MusterError(
-            f"--num_nodes is {given.num_nodes}, but the hostfile has only {known}. Ask for fewer."
-        )
+        raise MusterError(f"--num_nodes is {given.num_nodes}, but the hostfile has only {known}. Ask for fewer.")
     return hosts[: given.num_nodes]
 
 
 def is_here(host: Host) -> bool:
-    return host.name in ("localhost", socket.gethostname()) or any(
-        map(address.is_own, address.resolve(host.name))
-    )
+    return host.name in ("localhost", socket.gethostname()) or any(map(address.is_own, address.resolve(host.name)))

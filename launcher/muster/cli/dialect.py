@@ -7,35 +7,39 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from muster.cli import options
 from muster.cli.parser import Parser
 from muster.errors import MusterError, say
 from muster.job.environment import SHIM_MARK
-from muster.job.spec import JobSpec
+from muster.job.spec import JobSpec, Kind
 from muster.system import files
+
+# The flags, the value's name (none for a switch), how to read it, and the help.
+PeerOption = tuple[str, str, Callable[[str], Any] | None, str]
 
 
 class PeerParser(Parser):
-    """Add the peer's options, then call `read`, which adds muster's own."""
+    """The peer's options, and then muster's own. One of the peer's that was not given is None."""
 
-    def __init__(self, peer: str, example: str) -> None:
+    def __init__(self, peer: str, example: str, table: list[PeerOption]) -> None:
         description = f"Start a job from {peer}'s arguments. muster's own options may stand among them."
         usage = f"muster {peer} [options] SCRIPT [ARGUMENTS...]"
         super().__init__(peer, description, example, usage=usage)
         self.peer = peer
-
-    def add(self, flags: str, **settings: Any) -> argparse.Action:
-        """A long option gets both spellings, with dashes and with underscores."""
-        long = [flag[2:] for flag in flags.split() if flag.startswith("--")]
-        spellings = [f"--{name.replace(*pair)}" for name in long for pair in ("_-", "-_")]
-        return self.add_argument(*dict.fromkeys([*flags.split(), *spellings]), **settings)
-
-    def read(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-        self.argv, self.of_peer = argv, self.options()
+        for flags, metavar, read, text in table:
+            long = [flag[2:] for flag in flags.split() if flag.startswith("--")]
+            spellings = [f"--{name.replace(*pair)}" for name in long for pair in ("_-", "-_")]
+            how: dict[str, Any] = {"metavar": metavar, "type": read} if metavar else {"action": "store_true"}
+            self.add_argument(*dict.fromkeys([*flags.split(), *spellings]), default=None, help=text, **how)
+        self.of_peer = self.options()
         options.add_placement(self)
         options.add_job(self)
+
+    def read(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        self.argv = argv
         groups, command = self.group(argv)
         self.words = [[self._in_full(word), *value] for word, *value in groups]
         for flag in (word.partition("=")[0] for word, *_ in self.words):
@@ -85,6 +89,12 @@ class PeerParser(Parser):
             os.execv(real, command)
         except OSError as error:
             raise MusterError(f"cannot run {real}: {error.strerror}. Install it again.", code=126) from None
+
+
+def kind_of(given: argparse.Namespace) -> Kind:
+    if given.module and given.no_python:
+        raise MusterError("--module asks for Python, and --no-python for none. Give one of them.")
+    return "module" if given.module else "program" if given.no_python else "script"
 
 
 def find_real(peer: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import json
 
-from muster.cli import options, values
+from muster.cli import options, settings, values
 from muster.cli.errand import ask_every_node
 from muster.cli.parser import Parser
 from muster.doctor import CHECKS, report
@@ -11,9 +11,7 @@ from muster.job.extensions import Extensions
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        "doctor", "Check every node, and say how to cure each fault.", "muster doctor --hosts gpu[1-4]"
-    )
+    parser = Parser("doctor", "Check every node, and say how to cure each fault.", "muster doctor --hosts gpu[1-4]")
     parser.add_argument(
         "--only",
         action="extend",
@@ -21,13 +19,11 @@ def main(argv: list[str]) -> int:
         metavar="CHECKS",
         help=f"some of: {', '.join(CHECKS)}",
     )
-    parser.add_argument(
-        "--timeout", type=values.seconds, default=120, metavar="TIME", help="for each check (120 s)"
-    )
+    parser.add_argument("--timeout", type=values.seconds, default=120, metavar="TIME", help="for each check (120 s)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options.add_placement(parser, taken=["nproc-per-node"])
     given = parser.parse_args(argv)
-    spec = options.make_spec(given, ["doctor"], extensions=Extensions(enabled=False))
+    spec = settings.make_spec(given, ["doctor"], extensions=Extensions(enabled=False))
 
     request = {
         "python": spec.python,
@@ -38,9 +34,7 @@ def main(argv: list[str]) -> int:
     code, nodes = ask_every_node(spec, "muster.doctor.errand", json.dumps(request))
     if not (nodes or given.json):
         return code  # the job has said why
-    summary = report.summarize(
-        {node["host"]: [Finding(*found) for found in node["findings"]] for node in nodes}
-    )
+    summary = report.summarize({node["host"]: [Finding(*found) for found in node["findings"]] for node in nodes})
     summary["ok"] &= code == 0
     print(json.dumps(summary, indent=2) if given.json else report.render(summary))
     return code or int(not summary["ok"])

@@ -5,29 +5,25 @@ import os
 import shlex
 from typing import Any
 
-from muster import backends
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.node.foresight import foresee
 from muster.node.setting import settle
+from muster.session.choice import Way, choose
 from muster.words import numbered
 
 
 def show(spec: JobSpec, as_json: bool) -> int:
-    way = backends.choose(spec)
-    launch = backends.make_launch(spec, way)
+    way = choose(spec)
+    launch = way.make_launch(spec)
     plan: dict[str, Any] = {
         "backend": way.name,
         "reason": way.reason,
-        "command": [
-            *([spec.python, "-u"] * (spec.kind != "program")),
-            *["-m"] * (spec.kind == "module"),
-            *spec.command,
-        ],
+        "command": spec.python_command,
         "cwd": spec.cwd,
         "nodes": _nodes(launch, way),
-        "commands": way.backend.describe(launch) if way.backend else [],
+        "commands": way.backend.describe() if way.backend else [],
         "variables": sorted({*launch.environ, *spec.env, *spec.env_templates}),  # their values may be secret
         "setup": spec.setup,
         "sources": spec.sources,
@@ -37,14 +33,12 @@ def show(spec: JobSpec, as_json: bool) -> int:
     return 0
 
 
-def _nodes(launch: Launch, way: backends.Way) -> list[dict[str, Any]]:
+def _nodes(launch: Launch, way: Way) -> list[dict[str, Any]]:
     spec, seat = launch.spec, launch.seat
     if way.backend:
-        fixed = spec.nproc if isinstance(spec.nproc, int) else None
-        own = [None if spec.nproc else len(host.devices or ()) or host.slots for host in way.backend.hosts]
-        counts = [(host.name, fixed or slots) for host, slots in zip(way.backend.hosts, own, strict=True)]
+        counts = [(host.name, spec.slots_on(host)) for host in spec.hosts]
     elif spec.setup or spec.wrapper:  # a dry run must not run those
-        counts = [(os.uname().nodename, spec.nproc if isinstance(spec.nproc, int) else None)]
+        counts = [(os.uname().nodename, spec.slots_on(None))]
     else:
         counts = [(os.uname().nodename, settle(launch).slots)]
     nodes, first = [], 0 if way.backend or seat.size[1] == 1 else None
@@ -64,10 +58,7 @@ def _warm_start(spec: JobSpec) -> dict[str, list[str]]:
         scan = foresee(spec)
     except MusterError as error:
         return {"preload": [], "not_preloaded": [str(error)]}
-    return {
-        "preload": scan.preloads,
-        "not_preloaded": scan.notes or ["it imports nothing else that is listed as safe"],
-    }
+    return {"preload": scan.preloads, "not_preloaded": scan.notes or ["it imports nothing else that is listed as safe"]}
 
 
 def _text(plan: dict[str, Any]) -> str:
@@ -87,7 +78,5 @@ def _text(plan: dict[str, Any]) -> str:
         "settings": [f"{name}: from {source}" for name, source in plan["sources"].items()],
         "commands": plan["commands"],
     }
-    lines = (
-        f"{title * (not at):<11}{line}" for title, lines in rows.items() for at, line in enumerate(lines)
-    )
+    lines = (f"{title * (not at):<11}{line}" for title, lines in rows.items() for at, line in enumerate(lines))
     return "\n".join(lines).encode(errors="backslashreplace").decode()

@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 
-from muster.cli import options
+from muster.cli import options, settings
 from muster.cli.parser import Parser
 from muster.errors import MusterError, say
 from muster.jit.cuda import Cuda
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     given, command = parser.split(argv)
     if command and given.json:
         parser.error("--json prints the environment, so it takes no command")
-    spec = options.make_spec(given, ["env"])
+    spec = settings.make_spec(given, ["env"])
     environ = environment.for_node(spec, os.environ)
     del environ["MUSTER_JOB_ID"]
     if not which(spec.python, environ):

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from typing import Any
 
-from muster import backends
 from muster.job.errand import python_calling
 from muster.job.logs import LogOptions
 from muster.job.spec import JobSpec
@@ -14,6 +13,8 @@ from muster.job.spec import JobSpec
 
 def ask_every_node(spec: JobSpec, module: str, *arguments: str) -> tuple[int, list[dict[str, Any]]]:
     """Call the module's `main` once on each node. Returns the exit code, and the JSON line that each prints."""
+    from muster.session.run import run
+
     errand = dataclasses.replace(
         spec,
         command=[*python_calling(spec.python if spec.wrapper else sys.executable, module), *arguments],
@@ -28,7 +29,7 @@ def ask_every_node(spec: JobSpec, module: str, *arguments: str) -> tuple[int, li
         record=False,
     )
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        code = backends.run(errand, stdout=output.fileno())
+        code = run(errand, stdout=output.fileno())
         output.seek(0)
         # Shell profiles and set-up lines may print too.
         answers = [line for line in output if line.startswith('{"host": ') and line.endswith("}\n")]

@@ -27,9 +27,7 @@ def main(argv: list[str]) -> int:
     if (given.rank or 0) >= record.job.get("ranks", 1 << 30):
         raise MusterError(f"job {record.id} has ranks 0 to {record.job['ranks'] - 1}. Ask for one of those.")
     if record.job.get("one_of_several"):
-        say(
-            f"this is the output of {record.job['host']} alone; each node that was started by hand has its own record"
-        )
+        say(f"this is the output of {record.job['host']} alone; each node that was started by hand has its own record")
     offsets: dict[str, int] = {}
     open_lines: dict[int, int | None] = {1: None, 2: None}  # the rank whose line is unfinished
     while True:
@@ -40,10 +38,8 @@ def main(argv: list[str]) -> int:
             elif given.rank in (None, rank) and given.json:
                 print(json.dumps({"rank": rank, "stream": stream, "text": data.decode(errors="replace")}))
             elif given.rank in (None, rank):
-                file, continues = (
-                    (sys.stdout if stream == 1 else sys.stderr).buffer,
-                    open_lines[stream] == rank,
-                )
+                file = (sys.stdout if stream == 1 else sys.stderr).buffer
+                continues = open_lines[stream] == rank
                 file.write(b"\n" * (open_lines[stream] is not None and not continues))
                 file.write(prefix_lines(b"[%d] " % rank, data, not continues) if given.label else data)
                 file.flush()

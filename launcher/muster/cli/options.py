@@ -5,14 +5,13 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from muster.backends import NAMES
 from muster.cli import values
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.job import hosts
-from muster.job.spec import JobSpec
+from muster.job.mpi import FLAVOURS
+from muster.job.spec import BACKENDS, JobSpec
 
-FLAVOURS = ("openmpi", "mpich", "impi", "mvapich", "pals")
 BINDINGS = ("cores", "node", "socket", "exclusive", "core-complex")
 
 
@@ -27,44 +26,25 @@ class Option(NamedTuple):
 
 _count = values.whole
 PLACEMENT = [
-    Option("backend", "NAME", values.one_of(*NAMES), f"{', '.join(NAMES)}; auto says what it chose"),
+    Option("backend", "NAME", values.one_of(*BACKENDS), f"{', '.join(BACKENDS)}; auto says what it chose"),
     Option("hosts", "LIST", hosts.parse_hosts, "hosts in rank order: a,user@b[01-04]:8"),
     Option("hostfile", "FILE", hosts.read_hostfile, "lines of `host slots=N`, `host:N` or `host`", "hosts"),
     Option("nnodes", "N|MIN:MAX", values.nnodes, "how many nodes (default: all that are granted)"),
-    Option(
-        "nproc-per-node",
-        "N",
-        values.nproc,
-        "a count, gpu or cpu (default: the slots, or the GPUs, or 1)",
-        "nproc",
-    ),
+    Option("nproc-per-node", "N", values.nproc, "a count, gpu or cpu (default: the slots, or the GPUs, or 1)", "nproc"),
     Option("cpus-per-node", "N", _count(1), "the CPUs to ask Ray or Slurm for on each node"),
     Option("node-rank", "N", _count(0), "this node's place, when you start muster on each node"),
     Option("master-addr", "HOST", str, "node 0's address (default: found and checked)"),
     Option("master-port", "PORT", values.port, "the port of the store (default: a free one)"),
-    Option(
-        "rdzv-endpoint",
-        "HOST:PORT",
-        values.endpoint,
-        "where nodes meet and take places as they come",
-        "endpoint",
-    ),
+    Option("rdzv-endpoint", "HOST:PORT", values.endpoint, "where nodes meet and take places as they come", "endpoint"),
     Option("interface", "NAME", str, "the network for muster, Gloo and NCCL"),
-    Option(
-        "join-timeout",
-        "TIME",
-        values.seconds,
-        "how long nodes may take to come (60 s; started by hand, 600 s)",
-    ),
+    Option("join-timeout", "TIME", values.seconds, "how long nodes may take to come (60 s; started by hand, 600 s)"),
     Option("ssh-args", "ARGS", values.words, "more arguments for ssh", repeats=True),
     Option("launcher-args", "ARGS", values.words, "more arguments for pdsh, srun or mpirun", repeats=True),
     Option("mpi-flavour", "NAME", values.one_of(*FLAVOURS), f"which mpirun to use: {', '.join(FLAVOURS)}"),
     Option("ray-address", "ADDRESS", str, "the Ray cluster", "ray.address"),
     Option("ray-namespace", "NAME", str, "where --clean-group looks (default: muster)", "ray.namespace"),
     Option("python", "PATH", str, "the job's interpreter, which need not have muster"),
-    Option(
-        "env", "NAME[=VALUE]", values.variable, "set a variable on every node, or pass on ours", repeats=True
-    ),
+    Option("env", "NAME[=VALUE]", values.variable, "set a variable on every node, or pass on ours", repeats=True),
     Option("profile", "NAME|FILE", str, "a site's settings (default: MUSTER_PROFILE, or muster.toml)"),
 ]
 JOB = [
@@ -72,29 +52,16 @@ JOB = [
     Option("max-restarts", "N", _count(0), "how often to start all ranks again after a failure (0)"),
     Option("no-restart-on", "CODES", values.exit_codes, "exit codes that are final", repeats=True),
     Option("grace", "TIME", values.seconds, "between TERM and KILL (30 s)"),
-    Option(
-        "hang-timeout",
-        "TIME",
-        values.seconds,
-        "fail, with every rank's stack, after this long without progress",
-    ),
-    Option(
-        "requeue-on", "SIGNAL", values.signal_number, "pass this signal on, wait, and requeue the Slurm job"
-    ),
+    Option("hang-timeout", "TIME", values.seconds, "fail, with every rank's stack, after this long without progress"),
+    Option("requeue-on", "SIGNAL", values.signal_number, "pass this signal on, wait, and requeue the Slurm job"),
     Option("cold", None, None, "let each rank do its own imports"),
-    Option(
-        "preload", "MODULES", values.names, "import these too before the fork, on your word", repeats=True
-    ),
-    Option(
-        "prebuild", "OPS", values.names, "JIT extensions to build before ranks start", "extensions.ops", True
-    ),
+    Option("preload", "MODULES", values.names, "import these too before the fork, on your word", repeats=True),
+    Option("prebuild", "OPS", values.names, "JIT extensions to build before ranks start", "extensions.ops", True),
     Option("no-prebuild", None, None, "build nothing ahead"),
     Option("bind", "HOW", values.one_of(*BINDINGS), f"give each rank its own CPUs: {', '.join(BINDINGS)}"),
     Option("task-per-rank", None, None, "make each rank an MPI task (default: if the script imports mpi4py)"),
     Option("ray-driver", None, None, "run a program that drives Ray itself, once", "ray.driver"),
-    Option(
-        "clean-group", "GLOB", values.one, "stale Ray placement groups to remove", "ray.clean_groups", True
-    ),
+    Option("clean-group", "GLOB", values.one, "stale Ray placement groups to remove", "ray.clean_groups", True),
     Option("label", None, None, "put the rank before each line"),
     Option("log-dir", "DIR", os.path.abspath, "keep each rank's output in files there", "logs.folder"),
     Option("stdin-rank", "RANK", _count(0), "the rank that reads stdin (0)"),
@@ -111,29 +78,13 @@ def add_placement(parser: Parser, taken: Collection[str] = ()) -> None:
 def add_job(parser: Parser, taken: Collection[str] = ()) -> None:
     """Adds --dry-run and --json too."""
     add(parser, "how to run", JOB, taken)
-    parser.add_argument(
-        "--dry-run", action="store_true", help="print the plan and each command; start nothing"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and each command; start nothing")
     parser.add_argument("--json", action="store_true", help="with --dry-run: as JSON")
 
 
-def make_spec(given: argparse.Namespace, command: list[str], **fields: Any) -> JobSpec:
-    """The profile, then `fields` of the JobSpec, then the options; each wins over the one before."""
-    from muster.cli import profile
-
-    typed = {key.removeprefix(_DEST): value for key, value in vars(given).items() if key.startswith(_DEST)}
-    if "hosts" in typed and "hostfile" in typed:
-        raise MusterError("--hosts and --hostfile both name the hosts. Give one of them.")
-    spec = JobSpec(command)
-    profile.apply(typed.pop("profile", None), spec)
-    for field, value in fields.items():
-        setattr(spec, field, value)
-    for name, value in typed.items():
-        assign(spec, name, value, "the command line")
-    if os.sep in spec.python:
-        spec.python = os.path.abspath(os.path.expanduser(spec.python))
-    spec.name = spec.name or os.path.basename(command[0].rstrip("/")).removesuffix(".py")
-    return spec
+def typed(given: argparse.Namespace) -> dict[str, Any]:
+    """Those of our options that were given, by name."""
+    return {key.removeprefix(_DEST): value for key, value in vars(given).items() if key.startswith(_DEST)}
 
 
 def assign(spec: JobSpec, name: str, value: Any, source: str) -> None:
@@ -142,9 +93,7 @@ def assign(spec: JobSpec, name: str, value: Any, source: str) -> None:
     if name == "env":
         for variable, given, text in (entry.partition("=") for entry in value):
             if not given and variable not in os.environ:
-                raise MusterError(
-                    f"--env {variable} passes on a variable that is not set. Write {variable}=VALUE."
-                )
+                raise MusterError(f"--env {variable} passes on a variable that is not set. Write {variable}=VALUE.")
             spec.env[variable] = text if given else os.environ[variable]
             spec.sources[f"env {variable}"] = spec.sources.pop(name, source)
     elif name == "no-prebuild":
@@ -162,10 +111,6 @@ def add(parser: Parser, title: str, options: list[Option], taken: Collection[str
             continue
         how: dict[str, Any] = {"action": "store_true"}
         if option.read:
-            how = {
-                "action": "extend" if option.repeats else "store",
-                "type": option.read,
-                "metavar": option.metavar,
-            }
+            how = {"action": "extend" if option.repeats else "store", "type": option.read, "metavar": option.metavar}
         for flag, text in zip(flags, [option.help, argparse.SUPPRESS], strict=False):
             group.add_argument(flag, dest=_DEST + option.name, default=argparse.SUPPRESS, help=text, **how)

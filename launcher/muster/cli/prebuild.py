@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from muster.cli import options, values
+from muster.cli import options, settings, values
 from muster.cli.errand import ask_every_node
 from muster.cli.parser import Parser
 from muster.errors import MusterError
@@ -24,22 +24,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options.add_placement(parser, taken=["nproc-per-node"])
     given = parser.parse_intermixed_args(argv)
-    spec = options.make_spec(given, ["prebuild"])
+    spec = settings.make_spec(given, ["prebuild"])
 
     wanted = spec.extensions
     wanted.enabled = True
     wanted.ops += values.names(" ".join(given.ops))
     wanted.ops += [op for path in given.config for op in ops.configured_ops(ops.read_config(path))]
     if not (wanted.ops or wanted.declared or given.config):
-        raise MusterError(
-            "there is nothing to build. Name an op, as in `muster prebuild cpu_adam`, or give --config."
-        )
+        raise MusterError("there is nothing to build. Name an op, as in `muster prebuild cpu_adam`, or give --config.")
     for name in wanted.ops:
         ops.op_name(name)  # refuses a bad name before any node is started
     # A job with any config gets the ops that each node's accelerator always needs.
-    code, nodes = ask_every_node(
-        spec, "muster.jit.inventory", *["--deepspeed_config={}"] * bool(given.config)
-    )
+    code, nodes = ask_every_node(spec, "muster.jit.inventory", *["--deepspeed_config={}"] * bool(given.config))
 
     if given.json:
         print(json.dumps({"ok": code == 0, "nodes": sorted(nodes, key=lambda node: node["host"])}, indent=2))
@@ -50,8 +46,4 @@ def main(argv: list[str]) -> int:
 
 
 def _describe(node: dict[str, Any]) -> str:
-    return (
-        f"{', '.join(node['extensions'])} in {node['folder']}"
-        if node["extensions"]
-        else "nothing needs building"
-    )
+    return f"{', '.join(node['extensions'])} in {node['folder']}" if node["extensions"] else "nothing needs building"

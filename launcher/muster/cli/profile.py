@@ -41,9 +41,7 @@ def locate(named: str | None) -> str | None:
         if entry.endswith(".toml")
     }
     if named.lower() not in known:
-        raise MusterError(
-            f"there is no profile {named!r}. Give a .toml file, or one of: {', '.join(sorted(known))}."
-        )
+        raise MusterError(f"there is no profile {named!r}. Give a .toml file, or one of: {', '.join(sorted(known))}.")
     return known[named.lower()]
 
 
@@ -67,9 +65,7 @@ def apply(named: str | None, spec: JobSpec) -> None:
                 raise MusterError(f"{seen[name]} gives the same setting. Keep one of the two.")
             _assign(spec, name, value, path)
         except (MusterError, ArgumentTypeError) as error:
-            lines = (
-                n for n, line in enumerate(text.split("\n"), 1) if line.lstrip(" \t[\"'").startswith(key)
-            )
+            lines = (n for n, line in enumerate(text.split("\n"), 1) if line.lstrip(" \t[\"'").startswith(key))
             where = f", line {number}" if (number := next(lines, None)) else ""
             raise MusterError(f"{path}{where}: {key}: {error}") from None
 

@@ -18,11 +18,7 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args(argv)
     found = records.all_records()
     first_recent = 0 if given.all else len(found) - _RECENT
-    jobs = [
-        record.summary()
-        for at, record in enumerate(found)
-        if at >= first_recent or record.state() == "running"
-    ]
+    jobs = [record.summary() for at, record in enumerate(found) if at >= first_recent or record.state() == "running"]
     print(json.dumps(jobs, indent=2) if given.json else _table(jobs))
     return 0
 

@@ -3,8 +3,7 @@
 import argparse
 from functools import partial
 
-from muster import backends
-from muster.cli import options
+from muster.cli import options, settings
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
@@ -32,7 +31,7 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
 def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     if not command:
         raise MusterError("there is nothing to run. Name a script, as in `muster run train.py`.")
-    spec = options.make_spec(given, command, kind=given.kind)
+    spec = settings.make_spec(given, command, kind=given.kind)
     if "name" in spec.sources:  # the nodes of a joined job know each other by it
         spec.run_id = spec.name
     return spec
@@ -46,10 +45,14 @@ def start(spec: JobSpec, given: argparse.Namespace) -> int:
 
         show = partial(dry_run.show, as_json=given.json)
     if spec.ray.driver:
-        from muster.backends import ray
+        from muster.ray_program.program import run_driver
 
-        return ray.run_driver(spec, show)
-    return (show or backends.run)(spec)
+        return run_driver(spec, show)
+    if show:
+        return show(spec)
+    from muster.session.run import run
+
+    return run(spec)
 
 
 def main(argv: list[str]) -> int:

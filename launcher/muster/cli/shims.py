@@ -10,8 +10,6 @@ from muster.job.environment import SHIM_MARK
 from muster.system import files
 
 PEERS = ("torchrun", "deepspeed")
-# Not `-m muster`: in the working folder, a file of the user's could stand in for one that we import.
-_START = "import sys; sys.path[:] = filter(None, sys.path); from muster.cli import main; sys.exit(main())"
 
 
 def main(argv: list[str]) -> int:
@@ -31,7 +29,7 @@ def main(argv: list[str]) -> int:
             raise MusterError(f"{folder} already holds {min(held)}. Give the shims a folder of their own.")
         files.replace(os.path.join(folder, SHIM_MARK), "", 0o666)
         for peer in PEERS:
-            command = shlex.join([sys.executable, "-c", _START, peer])
+            command = shlex.join([sys.executable, "-m", "muster", peer])
             files.replace(os.path.join(folder, peer), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
     except OSError as error:
         raise MusterError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None

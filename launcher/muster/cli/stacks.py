@@ -14,9 +14,7 @@ def main(argv: list[str]) -> int:
         "stacks", "Print where every rank of a running job is, without disturbing it.", "muster stacks train"
     )
     parser.add_job_argument()
-    parser.add_argument(
-        "--native", action="store_true", help="add native frames, where py-spy can; takes seconds"
-    )
+    parser.add_argument("--native", action="store_true", help="add native frames, where py-spy can; takes seconds")
     parser.add_argument("--json", action="store_true", help="print as JSON, with every rank")
     given = parser.parse_args(argv)
     record = records.find(given.job, prefer_running=True)
@@ -24,8 +22,5 @@ def main(argv: list[str]) -> int:
     if given.json:
         print(json.dumps([vars(stack) for stack in sorted(stacks, key=lambda stack: stack.rank)], indent=2))
     else:
-        print(
-            cause.describe_stacks(stacks)
-            or f"job {record.id} has no ranks yet: its nodes are still preparing"
-        )
+        print(cause.describe_stacks(stacks) or f"job {record.id} has no ranks yet: its nodes are still preparing")
     return 0

@@ -1,10 +1,13 @@
 """`muster submit`: has Slurm or Ray run `muster run` later, with the same options."""
 
+import json
 import os
 import shutil
+import sys
 
 from muster.cli import run
 from muster.errors import MusterError
+from muster.submit import Queue
 
 # sbatch's options that take no value, or take one only after "=".
 _SBATCH_SWITCHES = (
@@ -28,20 +31,34 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args([word for group in ours for word in group])
     spec = run.make_spec(given, command)
     again = [group for group in ours if group[0] not in _OURS_ALONE]
-    if spec.backend == "auto" and (spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")):
-        spec.backend = "ray"
-    if spec.backend == "ray":
-        from muster.backends import ray
+    queue: Queue
+    names_ray = spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")
+    if spec.backend == "ray" or (spec.backend == "auto" and names_ray):
+        from muster.submit.ray import RayQueue
 
         if foreign:
             parser.error(f"unrecognized arguments: {foreign[0][0]}")
-        return ray.submit(spec, again, given.wait, given.dry_run, given.json)
-    if spec.backend == "slurm" or (spec.backend == "auto" and shutil.which("sbatch")):
-        from muster.backends import sbatch
+        queue = RayQueue(spec, again)
+    elif spec.backend == "slurm" or (spec.backend == "auto" and shutil.which("sbatch")):
+        from muster.submit.slurm import SlurmQueue
 
         spec.sbatch += [word for group in foreign for word in group]
-        return sbatch.submit(spec, again, given.wait, given.dry_run, given.json)
-    raise MusterError("jobs are submitted to Slurm or to Ray. Give --backend slurm, or --ray-address.")
+        queue = SlurmQueue(spec, again)
+    else:
+        raise MusterError("jobs are submitted to Slurm or to Ray. Give --backend slurm, or --ray-address.")
+    if given.dry_run:
+        print(json.dumps(queue.plan) if given.json else queue.by_hand)
+        return 0
+    job = queue.submit()
+    if not (given.wait and job):
+        print(json.dumps({"id": job}) if given.json else job)
+        return 0
+    try:
+        # Now stdout belongs to the job.
+        print(json.dumps({"id": job}) if given.json else f"muster: submitted {queue.name} job {job}", file=sys.stderr)
+        return queue.follow(job)
+    except KeyboardInterrupt:
+        raise MusterError(f"job {job} goes on; `{queue.how_to_stop(job)}` ends it.", code=130) from None
 
 
 def _takes_value(option: str) -> bool:

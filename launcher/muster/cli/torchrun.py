@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from muster.cli import options, run, torchrun_options, values
-from muster.cli.dialect import adopt_python
+from muster.cli import run, settings, torchrun_options, values
+from muster.cli.dialect import adopt_python, kind_of
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 from muster.job.variables import fill_in
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         return parser.hand_over(given, what)
     fields = {field: getattr(given, name) for name, field in _SAME_MEANING.items()}
     fields = {field: value for field, value in fields.items() if value is not None}
-    spec = options.make_spec(given, command, dialect="torchrun", **fields)
+    spec = settings.make_spec(given, command, dialect="torchrun", **fields)
     if not any(host.slots for host in spec.hosts):
         spec.nproc = spec.nproc or 1
     _set_command(spec, given)
@@ -64,15 +64,13 @@ def _beyond_us(given: argparse.Namespace) -> str | None:
 def _set_command(spec: JobSpec, given: argparse.Namespace) -> None:
     adopt_python(spec)
     if not given.run_path:
-        if given.module and given.no_python:
-            raise MusterError("--module asks for Python, and --no-python for none. Give one of them.")
-        spec.kind = "module" if given.module else "program" if given.no_python else "script"
+        spec.kind = kind_of(given)
         if "python" not in spec.sources:
             spec.python = os.environ.get("PYTHON_EXEC") or spec.python
     # A wrapper, such as a profiler's, must run once for each rank; and one fork server serves one script.
     is_wrapper = "PYTHON_EXEC" in os.environ and not _is_python(spec.python)
     if spec.kind != "program" and (is_wrapper or fill_in(spec.command[0], 0) != spec.command[0]):
-        spec.command = [spec.python, "-u", *["-m"] * (spec.kind == "module"), *spec.command]
+        spec.command = spec.python_command
         spec.kind, spec.python = "program", sys.executable
 
 
@@ -93,9 +91,7 @@ def _set_meeting(spec: JobSpec, given: argparse.Namespace) -> None:
         raise MusterError(f"--standalone is for one node, but --nnodes is {spec.nnodes[0]}. Leave out one.")
     if given.standalone or (is_alone and is_static and not endpoint and given.master_port is None):
         if given.node_rank and not given.standalone:  # it would train alone, and seem to be part of a job
-            raise MusterError(
-                f"--node-rank is {given.node_rank}, but --nnodes is 1. Give the number of nodes."
-            )
+            raise MusterError(f"--node-rank is {given.node_rank}, but --nnodes is 1. Give the number of nodes.")
         spec.run_id, spec.local_addr, spec.nnodes = str(uuid.uuid4()), given.local_addr, (1, 1)
     elif is_static:
         host, port = (given.master_addr or "").strip("[]"), given.master_port

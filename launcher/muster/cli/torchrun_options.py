@@ -5,10 +5,9 @@ import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from typing import Any
 
 from muster.cli import values
-from muster.cli.dialect import PeerParser
+from muster.cli.dialect import PeerOption, PeerParser
 from muster.cli.options import BINDINGS
 from muster.errors import MusterError
 from muster.job.logs import EVERY_RANK
@@ -48,8 +47,7 @@ def _switch(text: str) -> bool:
 
 
 _count = values.whole(0)
-# The flags, the value's name (none for a switch), how to read it, and the help.
-_OPTIONS: list[tuple[str, str, Callable[[str], Any], str]] = [
+_OPTIONS: list[PeerOption] = [
     ("--nnodes", "N|MIN:MAX", values.nnodes, "how many nodes (1)"),
     ("--nproc-per-node", "N", _nproc, "a count, gpu, xpu, cpu or auto (1)"),
     ("--rdzv-backend", "NAME", str, "static (the default) or c10d; others go to the real torchrun"),
@@ -66,12 +64,7 @@ _OPTIONS: list[tuple[str, str, Callable[[str], Any], str]] = [
     ("--no-python", "", _switch, "SCRIPT is a program"),
     ("--run-path", "", _switch, "SCRIPT is a script, whatever else is said"),
     ("--log-dir", "DIR", str, "where log and error files go (a temporary folder)"),
-    (
-        "-r --redirects",
-        "STREAMS",
-        streams,
-        "send to files: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3",
-    ),
+    ("-r --redirects", "STREAMS", streams, "send to files: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3"),
     ("-t --tee", "STREAMS", streams, "send to files and to the console"),
     ("--local-ranks-filter", "RANKS", _each(_count), "show only these local ranks"),
     ("--duplicate-stdout-filters", "TEXTS", needles, "copy teed lines with these to filtered_stdout.log"),
@@ -89,12 +82,8 @@ _OPTIONS: list[tuple[str, str, Callable[[str], Any], str]] = [
 
 
 def parse(argv: list[str]) -> tuple[PeerParser, argparse.Namespace, list[str]]:
-    """An option that was not given is None."""
-    parser = PeerParser("torchrun", "muster torchrun --nproc-per-node 8 train.py --lr 3e-4")
-    readers = {}
-    for flags, metavar, read, text in _OPTIONS:
-        how: dict[str, Any] = {"metavar": metavar, "type": read} if metavar else {"action": "store_true"}
-        readers[parser.add(flags, default=None, help=text, **how).dest] = read
+    parser = PeerParser("torchrun", "muster torchrun --nproc-per-node 8 train.py --lr 3e-4", _OPTIONS)
+    readers = {flags.rpartition("--")[2].replace("-", "_"): read for flags, _, read, _ in _OPTIONS if read}
     given, command = parser.read(argv)
     stand_ins = [(name, f"PET_{name.upper()}") for name in readers.keys() - {"logs_specs", "numa_binding"}]
     for name, variable in [*stand_ins, ("shutdown_timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")]:

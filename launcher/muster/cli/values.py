@@ -81,9 +81,7 @@ def words(text: str) -> list[str]:
 
 def variable(text: str) -> list[str]:
     if not re.match(r"[A-Za-z_][\w.-]*(=|$)", text) or "\0" in text:
-        raise ArgumentTypeError(
-            f"{text.partition('=')[0]!r} is not the name of a variable; write NAME=VALUE or NAME"
-        )
+        raise ArgumentTypeError(f"{text.partition('=')[0]!r} is not the name of a variable; write NAME=VALUE or NAME")
     return [text]
 
 

@@ -8,28 +8,26 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from muster.errors import MusterError
+from muster.job.launch import Seat
 
 # Every host has these with the same addresses, or they lead nowhere but into a container.
-_VIRTUAL = (
-    "docker",
-    "br-",
-    "virbr",
-    "veth",
-    "cni",
-    "flannel",
-    "podman",
-    "lxc",
-    "lxd",
-    "kube",
-    "idrac",
-    "usb",
-)
+_VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "podman", "lxc", "lxd", "kube", "idrac", "usb")
 # Below the kernel's range for outgoing connections, so that none can take a port that we have chosen.
 _PORTS = range(20000, 29400)
 
 
 def is_loopback(address: str) -> bool:
     return address.startswith("127.") or address in ("::1", "localhost")
+
+
+def loopback_hint(seat: Seat) -> str:
+    """Several nodes on one host may well meet on loopback, so this is said and not refused."""
+    if not (seat.by_hand and seat.addresses and is_loopback(seat.addresses[0])):
+        return ""
+    return (
+        f"\n  {seat.addresses[0]} is a loopback address, so only nodes on this host can meet there."
+        "\n  If the nodes are on several hosts, give them all node 0's name or address."
+    )
 
 
 def is_virtual(interface: str) -> bool:
@@ -56,9 +54,7 @@ def interfaces() -> dict[str, str]:
 def resolve(name: str) -> list[str]:
     """May block for as long as the name servers take."""
     try:
-        return list(
-            dict.fromkeys(str(info[4][0]) for info in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM))
-        )
+        return list(dict.fromkeys(str(info[4][0]) for info in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)))
     except (OSError, UnicodeError):
         return []
 
@@ -154,9 +150,7 @@ class StorePort:
 
 def port_error(port: int, error: OSError) -> MusterError:
     why = "another program has it" if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
-    return MusterError(
-        f"cannot listen on port {port}: {why}. Give another port, or none, and muster finds one."
-    )
+    return MusterError(f"cannot listen on port {port}: {why}. Give another port, or none, and muster finds one.")
 
 
 def join_address(address: str, port: int) -> str:

@@ -63,12 +63,8 @@ def _blame(root: Failure, failures: list[Failure]) -> list[str]:
     if root.rank is None:
         lines = [f"lost {fold(each.host for each in [root, *twins])}: {root.summary}."]
     else:
-        lines = [
-            f"{_who([root])} {_fate(root)}" + (", with the same error as " + _who(twins) if twins else "")
-        ]
-        shown = (
-            root.detail or root.summary or (root.last_words and f"The end of its stderr:\n{root.last_words}")
-        )
+        lines = [f"{_who([root])} {_fate(root)}" + (", with the same error as " + _who(twins) if twins else "")]
+        shown = root.detail or root.summary or (root.last_words and f"The end of its stderr:\n{root.last_words}")
         lines[0] += ":" if shown else "."
         lines += filter(None, [indent(shown), root.evidence])
     if peers := list(filter(is_consequence, rest)):

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from muster import __version__
@@ -29,10 +31,29 @@ class Channel:
     @classmethod
     async def dial(cls, address: str, port: int, key: str) -> "Channel":
         channel = cls(*await asyncio.open_connection(address, port, limit=MAX_MESSAGE))
-        await channel.greet(key, dialled=True)
+        await channel._greet(key, dialled=True)
         return channel
 
-    async def greet(self, key: str, dialled: bool) -> None:
+    @classmethod
+    async def serve(
+        cls, listener: socket.socket, key: str, attend: Callable[["Channel"], Awaitable[None]]
+    ) -> asyncio.Server:
+        """Has `attend` look after each connection that proves the key."""
+        serving: set[asyncio.Task[None]] = set()
+
+        async def greet(channel: Channel) -> None:
+            with suppress(Stranger):
+                await channel._greet(key, dialled=False)
+                await attend(channel)
+
+        # A task of asyncio's own making would be reported when our exit cancels it.
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            serving.add(task := asyncio.create_task(greet(cls(reader, writer))))
+            task.add_done_callback(serving.discard)
+
+        return await asyncio.start_server(accept, sock=listener, limit=MAX_MESSAGE, backlog=65535)
+
+    async def _greet(self, key: str, dialled: bool) -> None:
         """Closes the connection and raises Stranger, unless the other end knows the key."""
         try:
             await asyncio.wait_for(self._hello(key, dialled), HELLO_TIMEOUT)

@@ -7,9 +7,10 @@ import socket
 from collections.abc import Callable
 
 from muster.control import messages as m
-from muster.control.address import StorePort, is_loopback, join_address, loopback
-from muster.control.channel import MAX_MESSAGE, Channel, Stranger
-from muster.control.state import LEADER, Job, Outbox, Phase
+from muster.control.address import StorePort, join_address, loopback
+from muster.control.channel import Channel
+from muster.control.roster import LEADER
+from muster.control.state import Job, Outbox, Phase
 from muster.errors import MusterError
 from muster.job.launch import Launch
 
@@ -31,14 +32,9 @@ class Coordinator:
         self.server: asyncio.Server | None = None
         self.store: StorePort | None = None
         self.alarm: asyncio.TimerHandle | None = None
-        self.serving: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self.serving.add(task := asyncio.create_task(self._attend(Channel(reader, writer))))
-            task.add_done_callback(self.serving.discard)
-
-        self.server = await asyncio.start_server(accept, sock=listener, limit=MAX_MESSAGE, backlog=65535)
+        self.server = await Channel.serve(listener, self.launch.seat.key, self._attend)
         self._beat()
 
     def send(self, message: m.Message) -> None:
@@ -46,10 +42,6 @@ class Coordinator:
         self._act(self.job.receive(LEADER, message, self.loop.time()))
 
     async def _attend(self, channel: Channel) -> None:
-        try:
-            await channel.greet(self.launch.seat.key, dialled=False)
-        except Stranger:
-            return
         self.channels[agent := next(self.numbers)] = channel
         while message := await channel.receive():
             self._act(self.job.receive(agent, message, self.loop.time()))
@@ -102,13 +94,9 @@ class Coordinator:
         if self.store:
             self.store.release()
         self.store = StorePort(spec.master_port if not spec.elastic else None)
-        given = spec.local_addr or spec.master_addr
-        if given and (is_loopback(given) or given == "0.0.0.0"):  # true on this host only
-            if any(join.reached and not is_loopback(join.reached) for join in self.job.members.values()):
-                given = None
         for _, message in outbox:
             if isinstance(message, m.Start):
-                message.placement.master_addr = given or message.placement.master_addr or loopback()
+                message.placement.master_addr = message.placement.master_addr or loopback()
                 message.placement.master_port = self.store.port
             elif isinstance(message, m.Planned):
-                message.master = join_address(given or message.master or loopback(), self.store.port)
+                message.master = join_address(message.master or loopback(), self.store.port)

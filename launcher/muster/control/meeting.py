@@ -35,19 +35,9 @@ def listen(ports: list[int]) -> socket.socket:
     raise address.port_error(port, problem)
 
 
-async def owns(seat: Seat) -> bool:
-    """Whether node 0's address is one of this host's."""
-    return socket.gethostname() in seat.addresses or any(map(address.is_own, await resolve(seat.addresses)))
-
-
-def loopback_hint(seat: Seat) -> str:
-    """Several nodes on one host may well meet on loopback, so this is said and not refused."""
-    if not (seat.by_hand and seat.addresses and address.is_loopback(seat.addresses[0])):
-        return ""
-    return (
-        f"\n  {seat.addresses[0]} is a loopback address, so only nodes on this host can meet there."
-        "\n  If the nodes are on several hosts, give them all node 0's name or address."
-    )
+async def is_here(names: list[str]) -> bool:
+    """Whether one of them leads to this host."""
+    return socket.gethostname() in names or any(map(address.is_own, await resolve(names)))
 
 
 async def dial(
@@ -59,11 +49,11 @@ async def dial(
     """
     start, next_word = time.monotonic(), 3.0
     findings: dict[str, str] = {}
-    taken_since = math.inf
+    taken_since, hint = math.inf, address.loopback_hint(seat)
     while True:
         if channel := await _try_all(await resolve(seat.addresses), seat.ports, seat.key, findings):
             return channel
-        should_lead = bool(lead and (await owns(seat) if seat.leads is None else seat.leads))
+        should_lead = bool(lead and (await is_here(seat.addresses) if seat.leads is None else seat.leads))
         if lead and should_lead and await lead():
             return None
         waited = time.monotonic() - start
@@ -81,28 +71,24 @@ async def dial(
             )
         if waited > timeout:
             raise MusterError(
-                f"cannot reach node 0 after {timeout:g} s, so the job did not start.{evidence}{loopback_hint(seat)}\n"
+                f"cannot reach node 0 after {timeout:g} s, so the job did not start.{evidence}{hint}\n"
                 "Check the address and open that port, or choose others with --interface and --master-port.",
                 code=1,
             )
         if waited > next_word and taken_since == math.inf:
             next_word = waited + 60
-            say(f"waiting for node 0:{evidence}{loopback_hint(seat)}")
+            say(f"waiting for node 0:{evidence}{hint}")
         await asyncio.sleep(min(1.0, 0.01 + waited / 10))
 
 
-async def _try_all(
-    addresses: list[str], ports: list[int], key: str, findings: dict[str, str]
-) -> Channel | None:
+async def _try_all(addresses: list[str], ports: list[int], key: str, findings: dict[str, str]) -> Channel | None:
     async def attempt(delay: float, host: str, port: int) -> Channel | None:
         await asyncio.sleep(delay)
         where = address.join_address(host, port)
         try:
             return await asyncio.wait_for(Channel.dial(host, port, key), _ANSWER)
         except Mismatch as error:
-            raise MusterError(
-                f"cannot join {where}: {error}. Install the same muster on every node."
-            ) from None
+            raise MusterError(f"cannot join {where}: {error}. Install the same muster on every node.") from None
         except Stranger as error:
             findings[where] = str(error)
         except asyncio.TimeoutError:

@@ -15,28 +15,25 @@ of membership or a rewind costs no restart. Nothing restarts after a halt.
 
 import math
 import signal
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from muster.control import cause
 from muster.control import messages as m
-from muster.control.address import is_loopback
-from muster.control.meeting import loopback_hint
+from muster.control.address import loopback_hint
+from muster.control.roster import LEADER, Roster
 from muster.job.launch import Launch
-from muster.job.plan import Offer, place
-from muster.words import fold, fold_texts, numbered
 
 Outbox = list[tuple[int, m.Message]]
 
-LEADER = 0  # the agent that the coordinator lives in
 SILENCE = 300.0  # without --hang-timeout, this long a silence is reported
 _SETTLE = 0.25  # a dead rank's sockets close before it is reaped, so its peers may report first
 _ANSWER = 3.0
 _FOLD = 2.0  # how long one node's problem waits for the others to report theirs
 _SLOW = 120.0
 _UNKILLABLE = 15.0
+_ADVICE = "Check that muster was started there, with this address and port, or raise --join-timeout."
 
 
 class Phase(Enum):
@@ -70,6 +67,15 @@ class Attempt:
     free_restart: str = ""  # why, if the next attempt costs nothing
 
 
+@dataclass
+class Survey:
+    """One round of asking every node for its stacks."""
+
+    askers: set[int] = field(default_factory=set)
+    unanswered: set[int] = field(default_factory=set)
+    answers: list[m.Stacks] = field(default_factory=list)
+
+
 def beat_interval(hang_timeout: float | None) -> float:
     return min(2.0, (hang_timeout or math.inf) / 4)
 
@@ -79,16 +85,13 @@ class Job:
         self.spec, self.seat, self.join_timeout = launch.spec, launch.seat, launch.join_timeout
         self.least, self.most = launch.seat.size
         self.phase, self.now = Phase.GATHER, now
-        self.members: dict[int, m.Join] = {}
-        self.seats: dict[int, m.Join] = {}
-        self.prepared: dict[int, m.Prepared] = {}
+        self.roster = Roster(launch.seat)
+        self.members, self.prepared = self.roster.members, self.roster.prepared
         self.number, self.restarts = -1, launch.restarts
         self.attempt = Attempt()
         self.halt: m.Halt | None = None
         self.reader: int | None = None  # the agent whose rank reads stdin
-        self.unanswered: set[int] = set()
-        self.answers: list[m.Stacks] = []
-        self.askers: set[int] = set()
+        self.survey = Survey()
         self.suspect_hang = self.silence_reported = False
         self.restarts_allowed = True
         self.timers: dict[Timer, float] = {}
@@ -138,10 +141,10 @@ class Job:
                 self.reader = agent
                 self._tell([LEADER], message)
             case m.AskStacks():
-                self.askers.add(agent)
+                self.survey.askers.add(agent)
                 self._ask_stacks(message)
-            case m.Stacks() if agent in self.unanswered:
-                self.answers.append(message)
+            case m.Stacks() if agent in self.survey.unanswered:
+                self.survey.answers.append(message)
                 self._answered(agent)
             case m.Beat(progress=True) if self.phase is Phase.RUN:
                 self._watch_for_silence()
@@ -167,19 +170,19 @@ class Job:
         match timer:
             case Timer.JOIN:
                 self._finish(
-                    1, f"gave up after {self.join_timeout:g} s of waiting for {self._missing()}. {_ADVICE}"
+                    1, f"gave up after {self.join_timeout:g} s of waiting for {self.roster.missing()}. {_ADVICE}"
                 )
             case Timer.WAITING:
-                self._tell(self.members, m.Notice(f"waiting for {self._missing()}{loopback_hint(self.seat)}"))
+                self._tell(self.members, m.Notice(f"waiting for {self.roster.missing()}{loopback_hint(self.seat)}"))
                 self.timers[Timer.WAITING] = self.now + 30
             case Timer.PREPARING:
-                slow = self._hosts(self.members.keys() - self.prepared.keys())
+                slow = self.roster.hosts(self.members.keys() - self.prepared.keys())
                 self._tell(self.members if slow else [], m.Notice(f"still importing or building on {slow}"))
                 self.timers[Timer.PREPARING] = self.now + _SLOW
             case Timer.LAST_CALL:
                 self._start()
             case Timer.PROBLEM:
-                self._report_problems()
+                self._finish(*self.roster.problems())
             case Timer.QUIET:
                 self.suspect_hang = True
                 self._ask_stacks(m.AskStacks(native=True))
@@ -188,10 +191,8 @@ class Job:
             case Timer.STACKS:
                 self._on_stacks()
             case Timer.GIVE_UP:
-                stuck = self._hosts(self.attempt.pending)
-                self._tell(
-                    self.members, m.Notice(f"processes on {stuck} outlast SIGKILL, as if stuck in a driver")
-                )
+                stuck = self.roster.hosts(self.attempt.pending)
+                self._tell(self.members, m.Notice(f"processes on {stuck} outlast SIGKILL, as if stuck in a driver"))
                 if self.attempt.free_restart:
                     self.halt = m.Halt(0, 1, f"cannot start again beside the processes on {stuck}.")
                 self.restarts_allowed = False
@@ -203,44 +204,20 @@ class Job:
         leader = self.members.get(LEADER)
         if leader and join.token == leader.token:
             return
-        if mistake := self._mistake(join):
+        if mistake := self.roster.mistake(join):
             self._tell([agent], m.Finished(2, mistake))
             if self.number < 0:
                 self._finish(2, mistake)
             return
-        self.members[agent] = join
-        if join.index is not None:
-            self.seats[join.index] = join
+        self.roster.admit(agent, join)
         if len(self.members) >= self.least:
             self._cancel(Timer.JOIN, Timer.WAITING)
-
-    def _mistake(self, join: m.Join) -> str | None:
-        if (join.least, join.most) != (self.least, self.most):
-            return (
-                f"the nodes disagree on the job's size: {self._hosts([LEADER])} says "
-                f"{_size(self.least, self.most)} and {join.host} says {_size(join.least, join.most)}. "
-                "Give every node the same --nnodes."
-            )
-        if (join.index is None) != (self.seat.index is None):
-            return (
-                f"{join.host} meets the others in another way. Give every node the same rendezvous options."
-            )
-        if join.index in self.seats:
-            return (
-                f"node rank {join.index} was given twice: on {self.seats[join.index].host} and on {join.host}. "
-                "Give each node its own --node-rank."
-            )
-        if not 0 <= (join.index or 0) < self.most or not 0 < join.slots <= 1 << 16:
-            return f"{join.host} has node rank {join.index}, but the ranks of {self.most} nodes end at {self.most - 1}."
-        if len(self.members) >= self.most == self.least:
-            return f"{join.host} came to a job that already has its {self.most} nodes. Check --nnodes and the port."
-        return None
 
     def _on_prepared(self, agent: int, prepared: m.Prepared) -> None:
         if prepared.problem and self.number >= 0:  # a newcomer's trouble is its own
             text = f"{self.members[agent].host}: {prepared.problem}"
             self._tell([agent], m.Finished(prepared.code, text))
-            self._forget(agent)
+            self.roster.forget(agent)
             self._gather()
             return
         self.prepared[agent] = prepared
@@ -259,7 +236,7 @@ class Job:
             return
         if Timer.PROBLEM in self.timers:
             if len(self.prepared) >= self.most:
-                self._report_problems()
+                self._finish(*self.roster.problems())
         elif len(self.prepared) < self.least or LEADER not in self.prepared:
             self._cancel(Timer.LAST_CALL)
             if len(self.members) < self.least and Timer.JOIN not in self.timers:
@@ -273,54 +250,19 @@ class Job:
         self.timers[Timer.JOIN] = self.now + self.join_timeout
         self.timers[Timer.WAITING] = self.now + (3 if self.seat.by_hand else 10)
 
-    def _missing(self) -> str:
-        if self.seat.index is None or self.least < self.most:
-            here = self._hosts(self.members)
-            return f"{self.least - len(self.members)} more of {self.least} nodes; here so far: {here}"
-        absent = [index for index in range(self.most) if index not in self.seats]
-        if self.seat.names:
-            return fold(self.seat.names[index] for index in absent)
-        return f"{numbered('node rank', absent)} of {self.most} nodes"
-
-    def _report_problems(self) -> None:
-        problems = {agent: each for agent, each in self.prepared.items() if each.problem}
-        texts = [(self.members[agent].host, each.problem) for agent, each in problems.items()]
-        self._finish(
-            max(each.code for each in problems.values()),
-            fold_texts(texts, name_hosts=self.most > 1 or bool(self.seat.names)),
-        )
-
     def _start(self) -> None:
-        agents = sorted(self.prepared, key=lambda agent: (agent != LEADER, self.members[agent].index or 0))
-        agents = agents[: self.most]
-        joins = [self.members[agent] for agent in agents]
-        # Where any task is a rank, all are, though one that is alone on its node cannot know that.
-        per_rank = any(join.shares_node for join in joins)
-        offers = [
-            Offer(j.host, 1, j.role) if per_rank else Offer(f"#{i}", j.slots, j.role)
-            for i, j in enumerate(joins)
-        ]
-        placements = place(offers)
-        if self.spec.stdin_rank >= (world := placements[0].world_size):
-            return self._finish(
-                2, f"--stdin-rank is {self.spec.stdin_rank}, but the ranks end at {world - 1}."
-            )
-        # The others' word for where node 0 is, and a loopback address only if no node has a better one.
-        reached = Counter(join.reached for join in joins if join.reached and not is_loopback(join.reached))
-        master = next(iter(reached.most_common(1)), [joins[-1].reached])[0]
+        plan = self.roster.plan(self.spec.local_addr or self.spec.master_addr)
+        if self.spec.stdin_rank >= (world := plan[LEADER].world_size):
+            return self._finish(2, f"--stdin-rank is {self.spec.stdin_rank}, but the ranks end at {world - 1}.")
         self.phase, self.number = Phase.RUN, self.number + 1
-        self.attempt, self.timers, self.reader = Attempt(set(agents), set(agents)), {}, None
+        self.attempt, self.timers, self.reader = Attempt(set(plan), set(plan)), {}, None
         self._watch_for_silence()
-        for agent, join, placement in zip(agents, joins, placements, strict=True):
+        nodes = []
+        for agent, placement in plan.items():
             placement.attempt, placement.restarts = self.number, self.restarts
-            # A node that could reach node 0 by another address only keeps to that one.
-            placement.master_addr = join.reached if join.reached in reached else master
             self._tell([agent], m.Start(placement))
-        nodes = [
-            m.Node(join.host, list(placement.ranks), self.prepared[agent].spans)
-            for agent, join, placement in zip(agents, joins, placements, strict=True)
-        ]
-        self._tell([LEADER], m.Planned(self.number, master, nodes))
+            nodes.append(m.Node(self.members[agent].host, list(placement.ranks), self.prepared[agent].spans))
+        self._tell([LEADER], m.Planned(self.number, plan[LEADER].master_addr, nodes))
 
     # Running.
 
@@ -336,7 +278,7 @@ class Job:
         host = self.members[agent].host
         if agent in self.prepared and self.prepared[agent].problem:
             return  # its problem is about to end the job
-        self._forget(agent)
+        self.roster.forget(agent)
         if self.phase is Phase.GATHER and not self.seat.by_hand:
             self._finish(1, cause.explain([m.Failure(host, None, 1, why)], [])[1], node_lost=True)
         elif agent not in self.attempt.agents or self.phase is Phase.GATHER:
@@ -353,10 +295,6 @@ class Job:
             else:
                 self._stop()
         self._answered(agent)
-
-    def _forget(self, agent: int) -> None:
-        self.seats.pop(self.members.pop(agent).index, None)  # type: ignore[arg-type]
-        self.prepared.pop(agent, None)
 
     def _on_halt(self, halt: m.Halt) -> None:
         # A scheduler's signal can kill ranks before it reaches an agent. Any other failure came first.
@@ -382,24 +320,24 @@ class Job:
         self.suspect_hang = False
 
     def _ask_stacks(self, request: m.AskStacks) -> None:
-        if not self.unanswered:
-            self.unanswered = set(self.attempt.agents) if self.phase is not Phase.GATHER else set()
-            self.timers[Timer.STACKS] = self.now + _ANSWER * (1 + 3 * request.native) * bool(self.unanswered)
-            self._tell(self.unanswered, request)
+        if not self.survey.unanswered:
+            self.survey.unanswered = set(self.attempt.agents) if self.phase is not Phase.GATHER else set()
+            self.timers[Timer.STACKS] = self.now + _ANSWER * (1 + 3 * request.native) * bool(self.survey.unanswered)
+            self._tell(self.survey.unanswered, request)
 
     def _answered(self, agent: int) -> None:
-        if agent in self.unanswered:
-            self.unanswered.remove(agent)
-            if not self.unanswered:
+        if agent in self.survey.unanswered:
+            self.survey.unanswered.remove(agent)
+            if not self.survey.unanswered:
                 self._on_stacks()
 
     def _on_stacks(self) -> None:
-        stacks = [stack for answer in self.answers for stack in answer.stacks]
-        silent = [self.members[agent].host for agent in self.unanswered if agent in self.members]
+        stacks = [stack for answer in self.survey.answers for stack in answer.stacks]
+        silent = [self.members[agent].host for agent in self.survey.unanswered if agent in self.members]
         stacks += [m.Stack(host, -1, [], "did not answer") for host in silent]
-        building = any(answer.building for answer in self.answers)
-        self._tell(self.askers, m.Stacks(stacks, building))
-        self.answers, self.askers, self.unanswered = [], set(), set()
+        building = any(answer.building for answer in self.survey.answers)
+        self._tell(self.survey.askers, m.Stacks(stacks, building))
+        self.survey = Survey()
         self._cancel(Timer.STACKS)
         if self.phase is Phase.INQUIRE and Timer.SETTLE not in self.timers:
             self.attempt.stacks = stacks
@@ -423,9 +361,7 @@ class Job:
         self._cancel(Timer.QUIET, Timer.SETTLE)
         self.timers[Timer.GIVE_UP] = self.now + self.spec.grace + _UNKILLABLE
         # A rank that raised is left to finish its traceback and its exit handlers.
-        spare = [
-            each.rank for each in attempt.failures if each.rank is not None and not cause.is_consequence(each)
-        ]
+        spare = [each.rank for each in attempt.failures if each.rank is not None and not cause.is_consequence(each)]
         self._tell(attempt.agents, m.Stop(int(number), from_outside, spare))
 
     def _emptied(self, agent: int) -> None:
@@ -437,9 +373,9 @@ class Job:
         attempt = self.attempt
         self._cancel(Timer.GIVE_UP)
         # A rank reports its exception before it exits, and its excepthook may then choose another code.
-        codes = {each.rank: each.code for each in attempt.usage if each.code > 0}
+        codes: dict[int | None, int] = {each.rank: each.code for each in attempt.usage if each.code > 0}
         for failure in attempt.failures:
-            failure.code = codes.get(failure.rank, failure.code)  # type: ignore[arg-type]
+            failure.code = codes.get(failure.rank, failure.code)
         if self.halt:
             code, text = self.halt.code, self.halt.text
         elif attempt.free_restart:
@@ -468,9 +404,6 @@ class Job:
         rank = cause.root_of(self.attempt.failures).rank if self.attempt.failures and not self.halt else None
         self._tell(self.members, m.Finished(code, text, self.restarts, node_lost, halted_by, rank))
 
-    def _hosts(self, agents: Iterable[int]) -> str:
-        return fold(self.members[agent].host for agent in agents if agent in self.members)
-
     def _tell(self, agents: Iterable[int], message: m.Message) -> None:
         self.outbox += [(agent, message) for agent in agents]
 
@@ -481,10 +414,3 @@ class Job:
     def _flush(self) -> Outbox:
         outbox, self.outbox = self.outbox, []
         return outbox
-
-
-_ADVICE = "Check that muster was started there, with this address and port, or raise --join-timeout."
-
-
-def _size(least: int, most: int) -> str:
-    return str(most) if least == most else f"{least}:{most}"

@@ -18,6 +18,7 @@ from muster.jit import checks, folders, machine, mpi
 from muster.jit.checks import Finding, first_error, first_line, pip_install
 from muster.jit.child import Interpreter, TaskFailed
 from muster.jit.cuda import Cuda, cuda_major, header_version
+from muster.job.mpi import flavour_of
 from muster.system.files import listing
 from muster.words import counted
 
@@ -34,9 +35,7 @@ class Node:
         try:
             version = (await self._facts())["python"]["version"].split()[0]
         except TaskFailed as error:
-            return Finding(
-                "python", "fault", str(error), "muster doctor --python PATH  # one that every node has"
-            )
+            return Finding("python", "fault", str(error), "muster doctor --python PATH  # one that every node has")
         return Finding("python", "ok", f"{version} ({self._python})")
 
     async def torch(self) -> Finding:
@@ -144,10 +143,7 @@ class Node:
         found = checks.nvcc(facts, self._python)
         if not (facts["torch"] or {}).get("cuda"):
             return found
-        compiler = [
-            facts["nvcc"]["path"],
-            *(["-ccbin", self._environ["CC"]] if "CC" in self._environ else []),
-        ]
+        compiler = [facts["nvcc"]["path"], *(["-ccbin", self._environ["CC"]] if "CC" in self._environ else [])]
         cure = "export CC=gcc-12 CXX=g++-12  # or any other version that this nvcc supports"
         return await self._compiling(found, compiler, "__global__ void kernel() {}\n", cure, ".cu")
 
@@ -159,13 +155,11 @@ class Node:
 
     async def nccl(self) -> Finding:
         cuda = Cuda(self._python, self._environ)
-        return await self._headers(
-            "nccl", cuda, cuda.nccl, ("nccl.h", "NCCL_MAJOR", "NCCL_MINOR", "NCCL_PATCH")
-        )
+        return await self._headers("nccl", cuda, cuda.nccl, ("nccl.h", "NCCL_MAJOR", "NCCL_MINOR", "NCCL_PATCH"))
 
     async def mpi4py(self) -> Finding:
-        launcher = self._mpi_flavour or (await self._interpreter.call("version_of", ["mpiexec"]))["says"]
-        return await mpi.check_mpi4py(self._interpreter, mpi.family_of(launcher))
+        mpirun = self._mpi_flavour or flavour_of((await self._interpreter.call("version_of", ["mpiexec"]))["says"])
+        return await mpi.check_mpi4py(self._interpreter, mpirun)
 
     async def _headers(
         self, name: str, cuda: Cuda, root: str | None, version: tuple[str, ...], gaps: str = ""
@@ -203,9 +197,7 @@ class Node:
         return self._interpreter.call(function, *arguments, file=probes.__file__)
 
 
-CURES = {
-    "all_reduce": "muster doctor --interface IFACE  # a network of all nodes, with no firewall between them"
-}
+CURES = {"all_reduce": "muster doctor --interface IFACE  # a network of all nodes, with no firewall between them"}
 
 
 async def run(name: str, check: Callable[[], Any], timeout: float) -> Finding:

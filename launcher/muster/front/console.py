@@ -43,9 +43,7 @@ class Screen:
 
 
 class Console:
-    def __init__(
-        self, stdout: int, label: bool, on_closed: Callable[[], None], in_loop: Callable[..., object]
-    ) -> None:
+    def __init__(self, stdout: int, label: bool, on_closed: Callable[[], None], in_loop: Callable[..., object]) -> None:
         """`in_loop` runs a function in the event loop's thread."""
         self.label, self.on_closed = label, on_closed
         self.valve = Valve()
@@ -76,9 +74,7 @@ class Console:
             if error.errno == errno.EPIPE:
                 self.on_closed()
             else:
-                self.say(
-                    f"cannot write the job's output: {error.strerror}. The job goes on; see `muster logs`."
-                )
+                self.say(f"cannot write the job's output: {error.strerror}. The job goes on; see `muster logs`.")
 
 
 def terminals(stdout: int) -> dict[int, tuple[int, int]]:

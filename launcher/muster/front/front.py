@@ -24,15 +24,11 @@ _FOLD = 0.3  # how long a node's notice waits for the same from the others
 class Front:
     is_remote = False
 
-    def __init__(
-        self, launch: Launch, backend: str, stdout: int, epilogue: Callable[[m.Finished], None]
-    ) -> None:
+    def __init__(self, launch: Launch, backend: str, stdout: int, epilogue: Callable[[m.Finished], None]) -> None:
         self.launch, self.backend, self.epilogue = launch, backend, epilogue
         self.results: dict[int, bytes] = {}
         self.loop = asyncio.get_running_loop()
-        self.console = Console(
-            stdout, launch.spec.label, self._on_reader_gone, self.loop.call_soon_threadsafe
-        )
+        self.console = Console(stdout, launch.spec.label, self._on_reader_gone, self.loop.call_soon_threadsafe)
         self.valve = self.console.valve
         self.connected: list[float] = []  # how long each node's agent took to start
         self.notices: list[tuple[str, str]] = []
@@ -116,7 +112,10 @@ class Front:
             self.console.say("waiting for the ranks to end; Ctrl-C again kills them")
 
     def _on_visit(self, message: m.Message) -> None:
-        (self._halt if isinstance(message, m.Halt) else self.request)(message)  # type: ignore[arg-type]
+        if isinstance(message, m.Halt):
+            self._halt(message)
+        else:
+            self.request(message)
 
     def _on_reader_gone(self) -> None:
         self.request(m.Halt(int(signal.SIGTERM), 128 + signal.SIGPIPE))

@@ -31,16 +31,14 @@ class Recorder:
         self.folder = os.path.join(records.jobs_folder(), spec.id)
         self.front, self.owns = seat.index or 0, seat.by_hand or not seat.index
         variables = {**os.environ, **spec.env_templates, **spec.env}
-        secrets = {
-            value for name, value in variables.items() if len(value) >= 8 and re.search(_SECRET, name.upper())
-        }
+        secrets = {value for name, value in variables.items() if len(value) >= 8 and re.search(_SECRET, name.upper())}
         self.secrets = sorted(map(os.fsencode, secrets), key=len, reverse=True)
         self.job: dict[str, Any] = {
             "format": records.FORMAT,
             "id": spec.id,
             "name": spec.name,
-            "command": [self._clean(word) for word in spec.command],
-            "kind": spec.kind,
+            "command": [self._clean(word) for word in (spec.stands_for or spec).command],
+            "kind": (spec.stands_for or spec).kind,
             "one_of_several": seat.by_hand,
             "cwd": spec.cwd,
             "backend": backend,
@@ -74,27 +72,16 @@ class Recorder:
         nodes = []
         for index, node in enumerate(plan.nodes):
             begin = connected[index] if len(connected) == len(plan.nodes) else 0
-            spans = {
-                stage: [round(begin + moment, 3) for moment in span] for stage, span in node.spans.items()
-            }
-            nodes.append(
-                {"host": node.host, "ranks": node.ranks, "spans": {"connect": [0, round(begin, 3)], **spans}}
-            )
+            spans = {stage: [round(begin + moment, 3) for moment in span] for stage, span in node.spans.items()}
+            nodes.append({"host": node.host, "ranks": node.ranks, "spans": {"connect": [0, round(begin, 3)], **spans}})
         attempt = {"number": plan.attempt, "started": time.time(), "master": plan.master, "nodes": nodes}
         self.attempts = [*self.attempts[:1], *self.attempts[1:][2 - _MAX_ATTEMPTS :], attempt]
-        self.job |= {
-            "nodes": len({node.host for node in plan.nodes}),
-            "ranks": sum(len(n.ranks) for n in plan.nodes),
-        }
+        self.job |= {"nodes": len({node.host for node in plan.nodes}), "ranks": sum(len(n.ranks) for n in plan.nodes)}
         self._save()
 
     def ended(self, end: m.Ended) -> None:
         usage = [vars(each) for each in sorted(end.usage, key=lambda each: each.rank)]
-        self.attempts[-1] = self.attempts[-1] | {
-            "ended": time.time(),
-            "cause": self._clean(end.cause),
-            "usage": usage,
-        }
+        self.attempts[-1] = self.attempts[-1] | {"ended": time.time(), "cause": self._clean(end.cause), "usage": usage}
 
     def finish(self, finished: m.Finished) -> None:
         self.job |= {

@@ -132,18 +132,11 @@ def prune(everything: bool = False, dry_run: bool = False) -> list[str]:
     for entry in os.scandir(root) if os.path.isdir(root) else ():
         with suppress(OSError):
             stats = [file.stat() for file in os.scandir(entry)]
-            found.append(
-                (max(s.st_mtime for s in [entry.stat(), *stats]), sum(s.st_size for s in stats), entry.path)
-            )
+            found.append((max(s.st_mtime for s in [entry.stat(), *stats]), sum(s.st_size for s in stats), entry.path))
     removed, total = [], 0
     for count, (changed, size, folder) in enumerate(sorted(found, reverse=True), 1):
         total += size
-        if (
-            everything
-            or count > MAX_COUNT
-            or (total > MAX_BYTES and count > 1)
-            or time.time() - changed > MAX_AGE
-        ):
+        if everything or count > MAX_COUNT or (total > MAX_BYTES and count > 1) or time.time() - changed > MAX_AGE:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 if Record(folder).state() == "running":
                     continue

@@ -20,7 +20,6 @@ class Visitors:
     def __init__(self, request: Callable[[m.Message], None]) -> None:
         self._request = request
         self._channels: set[Channel] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
         public = any(name in os.environ for name in _SCHEDULED)
         self._listener = address.listen(0, only_loopback=not public)
         self.contact: dict[str, Any] = {
@@ -31,24 +30,18 @@ class Visitors:
         }
 
     async def open(self) -> None:
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._tasks.add(task := asyncio.create_task(self._attend(Channel(reader, writer))))
-            task.add_done_callback(self._tasks.discard)
-
-        self._server = await asyncio.start_server(accept, sock=self._listener)
+        self._server = await Channel.serve(self._listener, self.contact["key"], self._attend)
 
     def tell(self, message: m.Message) -> None:
         for channel in self._channels:
             channel.send(message)
 
     async def _attend(self, channel: Channel) -> None:
-        with suppress(Stranger):
-            await channel.greet(self.contact["key"], dialled=False)
-            self._channels.add(channel)
-            while isinstance(message := await channel.receive(), (m.AskStacks, m.Halt)):
-                self._request(message)
-            self._channels.remove(channel)
-            channel.close()
+        self._channels.add(channel)
+        while isinstance(message := await channel.receive(), (m.AskStacks, m.Halt)):
+            self._request(message)
+        self._channels.remove(channel)
+        channel.close()
 
 
 def visit(record: Record, request: m.Message, answer: type, timeout: float | None) -> Any:

@@ -33,9 +33,7 @@ class Builds:
 
     def environment(self) -> dict[str, str]:
         """Variables that must be in place before torch is imported."""
-        variables = cuda.Cuda(self._spec.python, self._environ).variables() | folders.kernel_caches(
-            self._environ
-        )
+        variables = cuda.Cuda(self._spec.python, self._environ).variables() | folders.kernel_caches(self._environ)
         self._environ |= variables
         return variables
 
@@ -118,9 +116,10 @@ class Builds:
 
     async def _check_mpi4py(self) -> None:
         from muster.jit import mpi
+        from muster.job.task import of_mpirun
 
         with contextlib.suppress(asyncio.TimeoutError):  # the ranks will show where it hangs
-            check = mpi.check_mpi4py(self._interpreter(), mpi.launching_family(os.environ))
+            check = mpi.check_mpi4py(self._interpreter(), task.launcher if (task := of_mpirun(os.environ)) else None)
             if (finding := await asyncio.wait_for(check, 30)).level != "ok":
                 self._say(str(finding))  # not an error: the import may be optional
 
@@ -155,9 +154,7 @@ class Builds:
                 raise
 
     def _build_folders(self) -> list[str]:
-        roots = (
-            [self._prebuilder.root] if self._prebuilder else locks.torch_roots(self._environ, self._spec.cwd)
-        )
+        roots = [self._prebuilder.root] if self._prebuilder else locks.torch_roots(self._environ, self._spec.cwd)
         return [*(folder for root in roots for folder in listing(root)), *self._in_tree]
 
     def _interpreter(self) -> "Interpreter":

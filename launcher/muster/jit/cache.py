@@ -138,9 +138,7 @@ def entries(environ: Mapping[str, str] = os.environ) -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.last_use)
 
 
-def prune(
-    everything: bool = False, dry_run: bool = False, environ: Mapping[str, str] = os.environ
-) -> list[Entry]:
+def prune(everything: bool = False, dry_run: bool = False, environ: Mapping[str, str] = os.environ) -> list[Entry]:
     """Removes the least recently used entries until each cache is within the bound; never one in use."""
     bound = -1 if everything else size_bound(environ)
     used: dict[str, int] = {}

@@ -28,9 +28,7 @@ def first_line(text: str) -> str:
 
 def first_error(output: str) -> str:
     """The line of a compiler's output that names the cause."""
-    line = re.search(
-        r"^.*(\berror\b ?:|#error|undefined reference|cannot find -l|nvcc fatal).*", output, re.MULTILINE
-    )
+    line = re.search(r"^.*(\berror\b ?:|#error|undefined reference|cannot find -l|nvcc fatal).*", output, re.MULTILINE)
     return first_line(line[0]) if line else ""
 
 
@@ -64,9 +62,7 @@ def nvcc(facts: Mapping[str, Any], python: str) -> Finding:
     wanted = (facts["torch"] or {}).get("cuda")
     release = re.search(r"release (\d+)\.(\d+)", facts["nvcc"]["says"])
     if not wanted:
-        return Finding(
-            "nvcc", "ok", f"{release[0] if release else 'none'}; torch has no CUDA, and needs none"
-        )
+        return Finding("nvcc", "ok", f"{release[0] if release else 'none'}; torch has no CUDA, and needs none")
     cure = (
         pip_install(python, f'"cuda-toolkit[nvcc,cccl,cudart]=={wanted}.*"')
         if int(wanted.split(".")[0]) >= 13  # earlier wheels hold no nvcc
@@ -85,7 +81,5 @@ def _tool(name: str, tool: Mapping[str, Any], answer: str, cure: str) -> Finding
     if not tool["path"]:
         return Finding(name, "fault", f"{tool['command']} is not found", cure)
     if not (tool["works"] and re.search(answer, tool["says"], re.MULTILINE)):
-        return Finding(
-            name, "fault", f'{tool["path"]} is not a working {name}: --version answers "{says}"', cure
-        )
+        return Finding(name, "fault", f'{tool["path"]} is not a working {name}: --version answers "{says}"', cure)
     return Finding(name, "ok", f"{says} ({tool['path']})")

@@ -24,12 +24,7 @@ class Interpreter:
         self.python, self.environ, self.cwd, self.path = python, environ, cwd, path  # path is sys.path[0]
 
     async def call(
-        self,
-        function: str,
-        *arguments: object,
-        file: str | None = None,
-        log: IO[bytes] | None = None,
-        **variables: str,
+        self, function: str, *arguments: object, file: str | None = None, log: IO[bytes] | None = None, **variables: str
     ) -> Any:
         """The function's result. The child and its children end with the call, or with this process."""
         request = {"file": file, "function": function, "arguments": arguments, "path": self.path}

@@ -102,12 +102,7 @@ class Cuda:
             return {}
         links = {f"cuda/{os.path.basename(path)}": path for path in listing(self.toolkit)}
         libraries = _library_folders(self.toolkit)
-        merged = {
-            "include": _include_folders(self.toolkit),
-            "lib": libraries,
-            "lib64": libraries,
-            "targets": [],
-        }
+        merged = {"include": _include_folders(self.toolkit), "lib": libraries, "lib64": libraries, "targets": []}
         for name, sources in merged.items():
             links.pop(f"cuda/{name}", None)
             kept = (path for source in sources for path in listing(source) if not _is_cudnn(path))

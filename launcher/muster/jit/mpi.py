@@ -4,12 +4,12 @@ import asyncio
 import os
 import re
 import shlex
-from collections.abc import Mapping
 
 from muster.jit.checks import Finding, first_line, pip_install
 from muster.jit.child import Interpreter, TaskFailed
 from muster.jit.cuda import unique
 from muster.jit.folders import walk
+from muster.job.mpi import FLAVOURS, flavour_of
 from muster.system.files import which
 
 _FAMILIES = {"openmpi": "Open MPI", "mpich": "MPICH"}
@@ -17,22 +17,9 @@ _FAMILIES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 _OTHER_NAMES = {"libmpi.so.12": ("libmpich.so.12", "libmpi_cray.so.12")}
 
 
-def family_of(text: str) -> str | None:
-    """By a flavour's name or a version text. MPICH, Intel MPI, MVAPICH and Cray's share one interface."""
-    if re.search(r"open ?(mpi|rte)|spectrum", text, re.IGNORECASE):
-        return "openmpi"
-    return "mpich" if re.search(r"m(pi|vapi)ch|hydra|impi|intel|pals", text, re.IGNORECASE) else None
-
-
-def launching_family(environ: Mapping[str, str]) -> str | None:
-    """Of the mpirun that started this process, if one did."""
-    if "OMPI_COMM_WORLD_SIZE" in environ:
-        return "openmpi"
-    return "mpich" if "MPI_LOCALRANKID" in environ or "PALS_RANKID" in environ else None
-
-
-async def check_mpi4py(interpreter: Interpreter, launcher: str | None) -> Finding:
-    environ = interpreter.environ
+async def check_mpi4py(interpreter: Interpreter, mpirun: str | None) -> Finding:
+    """`mpirun` is the flavour of the launcher that it is to work with."""
+    environ, launcher = interpreter.environ, _family(mpirun)
     rebuild = _rebuild(interpreter, launcher)
     try:
         loaded = await interpreter.call("load_mpi4py")
@@ -41,20 +28,18 @@ async def check_mpi4py(interpreter: Interpreter, launcher: str | None) -> Findin
     if not loaded:
         return Finding("mpi4py", "ok", "not installed")
     library = " ".join(first_line(loaded["library"]).partition(",")[0].strip("\0").split())
-    if launcher and family_of(loaded["library"]) not in (launcher, None):
-        text = (
-            f"mpi4py loads {library}, but the launcher is {_FAMILIES[launcher]}'s: each rank would run alone"
-        )
+    if launcher and _family(flavour_of(loaded["library"])) not in (launcher, None):
+        text = f"mpi4py loads {library}, but the launcher is {_FAMILIES[launcher]}'s: each rank would run alone"
         return Finding("mpi4py", "fault", text, rebuild)
-    if (
-        environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
-        and "CRAY" in loaded["library"].upper()
-        and not loaded["gtl"]
-    ):
+    if environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and "CRAY" in loaded["library"].upper() and not loaded["gtl"]:
         text = "MPICH_GPU_SUPPORT_ENABLED=1, but mpi4py lacks Cray's GTL library, so MPI_Init will abort"
         cure = f"module load craype-accel-nvidia80 && {_rebuild(interpreter, launcher, cray=True)}"
         return Finding("mpi4py", "fault", text, f"{cure}  # name your GPU's module, or unset the variable")
     return Finding("mpi4py", "ok", f"{loaded['version']} with {library}")
+
+
+def _family(flavour: str | None) -> str | None:
+    return FLAVOURS[flavour].family if flavour else None
 
 
 def _rebuild(interpreter: Interpreter, launcher: str | None, cray: bool = False) -> str:
@@ -93,9 +78,7 @@ def _library_roots(interpreter: Interpreter) -> list[str]:
     searched = ":".join(environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH"))
     beside = [os.path.dirname(folder) for folder in searched.split(":")]
     named = [
-        value
-        for name, value in environ.items()
-        if re.search(r"(MPI|CUDA|NVHPC|CONDA).*_(HOME|ROOT|DIR|PREFIX)", name)
+        value for name, value in environ.items() if re.search(r"(MPI|CUDA|NVHPC|CONDA).*_(HOME|ROOT|DIR|PREFIX)", name)
     ]
     roots = unique([*named, *beside, "/opt", "/usr/local", "/usr/lib64", "/usr/lib"])
     return [root for root in roots if os.path.isabs(root) and root not in ("/", "/usr")]

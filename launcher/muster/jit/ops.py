@@ -52,9 +52,7 @@ def wanted(
     for package, needed in (("torch", asked or declared), ("deepspeed", asked)):
         if needed and not facts[package]:
             cure = pip_install(spec.python, package)
-            raise MusterError(
-                f"extensions were asked for, but {spec.python} has no {package}. Run: {cure}", 1
-            )
+            raise MusterError(f"extensions were asked for, but {spec.python} has no {package}. Run: {cure}", 1)
     if not facts["deepspeed"]:
         return list(declared), []
 
@@ -64,18 +62,15 @@ def wanted(
         guessed.insert(0, "deepspeed_shm_comm")  # any init_distributed loads it
     names |= {op for op, installed in facts["deepspeed"].get("installed_ops", {}).items() if installed}
     ops = [op for op in dict.fromkeys(asked + guessed) if op not in names]
-    return [*declared, *({"name": op} for op in ops if op in asked)], [
-        {"name": op} for op in ops if op not in asked
-    ]
+    sure, likely = ([{"name": op} for op in ops if (op in asked) is was_asked] for was_asked in (True, False))
+    return [*declared, *sure], [*likely]
 
 
 def op_name(typed: str) -> str:
     """The op that a user means by cpu_adam, CPU-Adam, CPUAdamBuilder or DeepSpeedCPUAdam."""
     name = typed.strip().lower().replace("-", "_")
     if not (name.isascii() and name.isidentifier()):
-        raise MusterError(
-            f"{typed!r} is not the name of an op. Name them as in --prebuild cpu_adam,fused_adam."
-        )
+        raise MusterError(f"{typed!r} is not the name of an op. Name them as in --prebuild cpu_adam,fused_adam.")
     return next((op for alias, op in _OPS.items() if alias.lower() == name), name)
 
 
@@ -129,11 +124,9 @@ def configured_ops(config: dict[str, Any]) -> list[str]:
     def get(path: str) -> Any:
         value: Any = config
         for key in path.split("."):
-            value = (
-                {name.lower(): item for name, item in value.items()}.get(key)
-                if isinstance(value, dict)
-                else None
-            )
+            if not isinstance(value, dict):
+                return None
+            value = {name.lower(): item for name, item in value.items()}.get(key)
         value = value.lower() if isinstance(value, str) else value
         return None if value in ("auto", "none", "false") else value  # Hugging Face fills in "auto" later
 

@@ -73,9 +73,7 @@ class Prebuilder:
     async def publish(self) -> None:
         if self._managed and not self._faults:
             try:
-                if await asyncio.to_thread(
-                    cache.publish, self.root, self._store, self._facts["ninja"]["path"]
-                ):
+                if await asyncio.to_thread(cache.publish, self.root, self._store, self._facts["ninja"]["path"]):
                     await asyncio.to_thread(cache.prune, environ=self._interpreter.environ)
             except OSError as error:
                 self._say(f"could not keep the builds in {self._store}: {error.strerror}")
@@ -105,9 +103,7 @@ class Prebuilder:
         elif not self._managed or len(extension) > 1:
             return False  # only an op in muster's own folder can be trusted without one: a rank built it
         built = receipt.get("folders", [extension["name"]])
-        return all(
-            cache.is_finished(os.path.join(self.root, name), self._facts["ninja"]["path"]) for name in built
-        )
+        return all(cache.is_finished(os.path.join(self.root, name), self._facts["ninja"]["path"]) for name in built)
 
     def _receipt(self, extension: Extension) -> dict[str, Any]:
         try:
@@ -169,12 +165,7 @@ class Prebuilder:
                 await cancel(build)
         built = build.result()
         names = [folder.removeprefix(f"{self.root}/") for folder in built["folders"]]
-        receipt = {
-            "key": self._key,
-            "extension": extension,
-            "inputs": _digests(built["inputs"]),
-            "folders": names,
-        }
+        receipt = {"key": self._key, "extension": extension, "inputs": _digests(built["inputs"]), "folders": names}
         os.makedirs(f"{self.root}/{name}", exist_ok=True)
         Path(self.root, name, cache.RECEIPT).write_text(json.dumps(receipt))
         Path(self._store, f"{name}.failed").unlink(missing_ok=True)

@@ -101,10 +101,7 @@ def build(extension: dict[str, Any]) -> dict[str, list[str]]:
         load(**extension, verbose=True)
     else:
         _load_op(extension["name"])
-    return {
-        "folders": [folder for folder in folders if os.path.exists(f"{folder}/build.ninja")],
-        "inputs": inputs,
-    }
+    return {"folders": [folder for folder in folders if os.path.exists(f"{folder}/build.ninja")], "inputs": inputs}
 
 
 def _load_op(name: str) -> None:

@@ -17,11 +17,7 @@ def slurm_groups(environ: Mapping[str, str]) -> list[list[str]]:
 
 def slurm_counts(text: str) -> list[int]:
     """`2(x3),1` is 2, 2, 2, 1."""
-    return [
-        int(count)
-        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
-        for _ in range(int(times or 1))
-    ]
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
 
 
 def granted_hosts(environ: Mapping[str, str]) -> tuple[list[Host], str]:

@@ -24,11 +24,8 @@ def read(path: str) -> dict[str, str]:
         try:  # no message quotes a value, which may be a secret
             if "\0" in line or not (match := re.fullmatch(_SETTING, line, re.ASCII)):
                 raise MusterError("this is no setting. Write NAME=VALUE, or put # before it.")
-            name, gap, value = (
-                match[1],
-                match[2],
-                os.fsdecode(match[3].encode()),
-            )  # the same bytes in any locale
+            name, gap = match[1], match[2]
+            value = os.fsdecode(match[3].encode())  # the same bytes in any locale
             template = "" if gap and value.startswith("#") else _template(value)
         except MusterError as error:
             raise MusterError(f"{path}, line {number}: {error}") from None
@@ -70,6 +67,4 @@ def _with_variables(text: str, is_json: bool) -> str:
             return f"${{{name or braced}}}"
         return literal(match[0] if not escaped or (is_json and escaped != "$") else escaped)
 
-    return re.sub(
-        r"\\([$\"\\`])|\$\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}|(\$[({]|`)|\$", translate, text, flags=re.A
-    )
+    return re.sub(r"\\([$\"\\`])|\$\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}|(\$[({]|`)|\$", translate, text, flags=re.A)

@@ -22,9 +22,7 @@ _TRAVELS = (
     r"|DEEPSPEED|CUDA|CUDNN|CUBLAS|NVTE|NVSHMEM|TRITON|ROCM|HIP|HSA|MIOPEN|OMP|KMP|WANDB|MUSTER|MPI4PY|MPICH)_.*"
 )
 # ...except what is true of one host, or one job, only.
-_HOST_BOUND = (
-    r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID|MUSTER_(?:JOB_ID|HEARTBEAT)"
-)
+_HOST_BOUND = r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID|MUSTER_(?:JOB_ID|HEARTBEAT)"
 # The identity of an MPI task. Ranks that share one task must not each take it for their own.
 _OF_THE_TASK = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MVP_COMM_WORLD_", "MPI_LOCAL")
 
@@ -77,13 +75,7 @@ def _after_setup(lines: list[str], environ: Mapping[str, str]) -> dict[str, str]
     import tempfile
 
     # Logging in may reset PATH, so put ours back before the user's lines.
-    script = [
-        'export PATH="$1"; shift',
-        "exec 3>&1 >&2",
-        "set -e",
-        *lines,
-        r"printf '\0\0' >&3; command -p env -0 >&3",
-    ]
+    script = ['export PATH="$1"; shift', "exec 3>&1 >&2", "set -e", *lines, r"printf '\0\0' >&3; command -p env -0 >&3"]
     # Files and not pipes: the lines may start a daemon, which would hold a pipe open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile("w+", errors="replace") as err:
         command = ["bash", "-lc", "\n".join(script), "set-up", environ.get("PATH", os.defpath)]

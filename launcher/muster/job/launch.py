@@ -1,5 +1,6 @@
 """What an agent is told when it starts. It travels by the backend's own road, never on the channel."""
 
+import os
 from dataclasses import dataclass, field
 
 from muster.job.spec import JobSpec
@@ -7,9 +8,9 @@ from muster.job.spec import JobSpec
 
 @dataclass
 class Seat:
-    """One agent's place in the job, and how it finds the others."""
+    """One agent's place in the job, and how it finds the others. The defaults make a job of one node."""
 
-    key: str
+    key: str = field(default_factory=lambda: os.urandom(16).hex())
     size: tuple[int, int] = (1, 1)  # how many agents, at least and at most
     index: int | None = 0  # None takes the next place
     leads: bool | None = True  # None: if it can take the port

@@ -6,13 +6,15 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
-from muster.errors import MusterError
+from muster.errors import MusterError, say
 from muster.job.extensions import Extensions
 from muster.job.hosts import Host
 from muster.job.logs import LogOptions
 from muster.job.ray import RayOptions
 
 MAX_RANKS_PER_NODE = 4096
+BACKENDS = ("auto", "local", "ssh", "pdsh", "slurm", "mpi", "ray")
+Kind = Literal["script", "module", "program"]
 
 
 def _working_folder() -> str:
@@ -28,7 +30,7 @@ def _working_folder() -> str:
 class JobSpec:
     # What to run.
     command: list[str]  # the script, module or program, then its arguments
-    kind: Literal["script", "module", "program"] = "script"
+    kind: Kind = "script"
     python: str = sys.executable
     cwd: str = field(default_factory=_working_folder)
     env: dict[str, str] = field(default_factory=dict)  # set on every node, as written
@@ -57,7 +59,7 @@ class JobSpec:
     ssh_args: list[str] = field(default_factory=list)
     launcher_args: list[str] = field(default_factory=list)  # for pdsh, srun or mpirun
     sbatch: list[str] = field(default_factory=list)  # for `muster submit`
-    mpi_flavour: str | None = None  # openmpi, mpich, impi, mvapich or pals; None asks mpirun
+    mpi_flavour: str | None = None  # one of mpi.FLAVOURS; None asks mpirun
     ray: RayOptions = field(default_factory=RayOptions)
 
     # How the nodes meet. With node_rank or endpoint, the user starts muster on each node.
@@ -92,8 +94,25 @@ class JobSpec:
     logs: LogOptions = field(default_factory=LogOptions)
     quiet: bool = False  # muster speaks only of failures
     record: bool = True  # muster's own errands, such as doctor, keep no record
+    stands_for: "JobSpec | None" = None  # the user's job, which the record names, where this one wraps it
     sources: dict[str, str] = field(default_factory=dict)  # where each setting came from, for --dry-run
 
     @property
     def elastic(self) -> bool:
         return self.nnodes is not None and self.nnodes[0] < self.nnodes[1]
+
+    @property
+    def python_command(self) -> list[str]:
+        """What each rank behaves as."""
+        python = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "program": []}
+        return python[self.kind] + self.command
+
+    def slots_on(self, host: Host | None) -> int | None:
+        """How many ranks the host gets, where that takes no counting of its devices."""
+        if isinstance(self.nproc, int):
+            return self.nproc
+        return len(host.devices or ()) or host.slots if host and not self.nproc else None
+
+    def mention(self, text: str) -> None:
+        if not self.quiet:
+            say(text)

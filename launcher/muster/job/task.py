@@ -12,6 +12,7 @@ from muster.job.hosts import expand
 
 
 class Variables(NamedTuple):
+    flavour: str
     rank: str
     size: str
     local_rank: str
@@ -19,19 +20,19 @@ class Variables(NamedTuple):
     job: tuple[str, ...] = ()  # these tell one launch from another
 
 
-def _world(prefix: str, *job: str) -> Variables:
+def _world(flavour: str, prefix: str, *job: str) -> Variables:
     stem = f"{prefix}_COMM_WORLD"
-    return Variables(f"{stem}_RANK", f"{stem}_SIZE", f"{stem}_LOCAL_RANK", f"{stem}_LOCAL_SIZE", job)
+    return Variables(flavour, f"{stem}_RANK", f"{stem}_SIZE", f"{stem}_LOCAL_RANK", f"{stem}_LOCAL_SIZE", job)
 
 
-MPI_LAUNCHERS = {
-    "openmpi": _world("OMPI", "OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"),
-    "pals": Variables("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", ("PALS_APID",)),
+_MPI_LAUNCHERS = [
+    _world("openmpi", "OMPI", "OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"),
+    Variables("pals", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", ("PALS_APID",)),
     # MPICH's, Intel MPI's, and MVAPICH's mpiexec. srun --mpi=pmi2 sets the first two as well, but not the others.
-    "hydra": Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ("PMI_KVSNAME",)),
-    "mvapich2": _world("MV2", "MPIRUN_ID"),
-    "mvapich": _world("MVP", "MPIRUN_ID"),
-}
+    Variables("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ("PMI_KVSNAME",)),
+    _world("mvapich", "MV2", "MPIRUN_ID"),
+    _world("mvapich", "MVP", "MPIRUN_ID"),
+]
 # A requeued job keeps its id, and steps run side by side.
 _SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")
 _SPECIAL_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell
@@ -39,7 +40,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell
 
 @dataclass
 class Task:
-    launcher: str
+    launcher: str  # srun, or a flavour of MPI
     rank: int
     size: int | None  # PALS may not say
     local_rank: int
@@ -52,7 +53,7 @@ class Task:
 def this_task(environ: Mapping[str, str]) -> Task | None:
     try:
         # mpirun starts its daemons with srun, so its tasks carry Slurm's variables too, with the wrong values.
-        return _of_mpirun(environ) or _of_srun(environ)
+        return of_mpirun(environ) or _of_srun(environ)
     except (KeyError, ValueError, IndexError) as error:
         raise MusterError(
             f"the variables of srun or mpirun are incomplete here ({error}). Pass all of them on, "
@@ -60,16 +61,14 @@ def this_task(environ: Mapping[str, str]) -> Task | None:
         ) from None
 
 
-def _of_mpirun(environ: Mapping[str, str]) -> Task | None:
-    for launcher, names in MPI_LAUNCHERS.items():
+def of_mpirun(environ: Mapping[str, str]) -> Task | None:
+    for names in _MPI_LAUNCHERS:
         if names.rank in environ and names.local_rank in environ:
             rank, local_rank = int(environ[names.rank]), int(environ[names.local_rank])
-            size = None if launcher == "pals" and names.size not in environ else int(environ[names.size])
+            size = None if names.flavour == "pals" and names.size not in environ else int(environ[names.size])
             local_size = int(environ[names.local_size])
-            key = " ".join(
-                environ.get(name, "") for name in (*names.job, "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-            )
-            return Task(launcher, rank, size, local_rank, local_size, key, crowded=local_size > 1)
+            key = " ".join(environ.get(name, "") for name in (*names.job, "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
+            return Task(names.flavour, rank, size, local_rank, local_size, key, crowded=local_size > 1)
     return None
 
 

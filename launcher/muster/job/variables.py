@@ -45,11 +45,7 @@ def rank_variables(spec: JobSpec, placement: Placement, slot: int) -> dict[str, 
             "TORCHELASTIC_RESTART_COUNT": placement.restarts,
         }
     if spec.dialect != "torchrun":
-        values |= {
-            "LOCAL_SIZE": placement.local_size,
-            "CROSS_RANK": placement.node_rank,
-            "CROSS_SIZE": placement.nodes,
-        }
+        values |= {"LOCAL_SIZE": placement.local_size, "CROSS_RANK": placement.node_rank, "CROSS_SIZE": placement.nodes}
     return {name: str(value) for name, value in values.items()}
 
 

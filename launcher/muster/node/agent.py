@@ -66,9 +66,7 @@ class Agent:
 
     def request(self, message: m.Message) -> None:
         """From the front."""
-        leaves_alone = (
-            self.launch.seat.by_hand and not self.membership.leads and (self.spec.elastic or not self.ranks)
-        )
+        leaves_alone = self.launch.seat.by_hand and not self.membership.leads and (self.spec.elastic or not self.ranks)
         match message:
             case m.Meet():
                 self.membership.meet(message)

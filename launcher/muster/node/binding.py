@@ -35,9 +35,7 @@ def bind(spec: JobSpec, local_size: int, environ: dict[str, str]) -> list[Bindin
             for rank, home in enumerate(homes)
         ]
     if outside := set(cpu_list(listed)) - set(allowed):
-        raise MusterError(
-            f"CPUs {fold_numbers(outside)} are not ours to use. Choose among {fold_numbers(allowed)}."
-        )
+        raise MusterError(f"CPUs {fold_numbers(outside)} are not ours to use. Choose among {fold_numbers(allowed)}.")
     cores = [[cpu] for cpu in cpu_list(listed)] or _grouped(allowed, _core)
     share = _share(cores, local_size)
     is_users = "OMP_NUM_THREADS" in environ and spec.dialect != "deepspeed"  # which always sets it
@@ -71,14 +69,9 @@ def _homes(local_size: int, environ: dict[str, str]) -> list[list[int]]:
     """The CPUs of each rank's NUMA node: its GPU's, or without one, the next in an even spread."""
     nodes = numa_nodes()
     gpus = nvidia.pci_addresses(devices.granted(environ)[1])
-    of_gpus = {
-        rank: int(read(f"{SYS}/bus/pci/devices/{gpu}/numa_node") or -1) for rank, gpu in enumerate(gpus)
-    }
+    of_gpus = {rank: int(read(f"{SYS}/bus/pci/devices/{gpu}/numa_node") or -1) for rank, gpu in enumerate(gpus)}
     spread = list(nodes.values())
-    return [
-        nodes.get(of_gpus.get(rank, -1)) or spread[rank * len(spread) // local_size]
-        for rank in range(local_size)
-    ]
+    return [nodes.get(of_gpus.get(rank, -1)) or spread[rank * len(spread) // local_size] for rank in range(local_size)]
 
 
 def _near(mode: str, home: list[int], place: int, sharers: int, allowed: list[int]) -> list[int]:

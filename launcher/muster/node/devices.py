@@ -41,10 +41,8 @@ def narrow(positions: list[int], environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def count_slots(spec: JobSpec, host: Host | None, environ: Mapping[str, str]) -> int:
-    if isinstance(spec.nproc, int):
-        return spec.nproc
-    if spec.nproc is None and host and (host.devices or host.slots):
-        return len(host.devices or ()) or host.slots or 1
+    if known := spec.slots_on(host):
+        return known
     cpus = len(os.sched_getaffinity(0))
     if spec.nproc == "cpu":
         return cpus

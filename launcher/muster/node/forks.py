@@ -24,12 +24,7 @@ BOOT = os.path.join(os.path.dirname(forkserver.__file__), "boot.py")
 
 class Forks:
     def __init__(
-        self,
-        spec: JobSpec,
-        python: str,
-        environ: dict[str, str],
-        late: list[str],
-        on_event: Callable[..., None],
+        self, spec: JobSpec, python: str, environ: dict[str, str], late: list[str], on_event: Callable[..., None]
     ) -> None:
         self.spec, self.python, self.environ, self.late, self.on_event = spec, python, environ, late, on_event
         self.loop = asyncio.get_running_loop()
@@ -167,8 +162,8 @@ class Forks:
             self.spec.cold = True  # an import crashed; let the ranks meet it, and show its stack
             self.ready.set_result(None)
         else:
-            text = f"{self.python} {fate(code)} before any rank had started.{words}\nCheck that interpreter and --python."
-            self.ready.set_exception(MusterError(text, code=1))
+            text = f"{self.python} {fate(code)} before any rank had started.{words}"
+            self.ready.set_exception(MusterError(f"{text}\nCheck that interpreter and --python.", code=1))
 
 
 def _watched_signals(spec: JobSpec) -> list[int]:

@@ -67,6 +67,7 @@ class RankLog:
         self.routes = {stream: Route() for stream in _NAMES}
         self.redirected: set[int] = set()  # under the peer these streams would be no terminal
         self.variables: dict[str, str] = {}  # for the rank
+        self.litter: list[str] = []  # folders that are not to stay, if they are empty
 
     def write(self, stream: int, data: bytes) -> bytes:
         """Keep the data, which ends at a line's end unless the line was slow to come. Returns what to show."""
@@ -92,9 +93,7 @@ class Logs:
             os.makedirs(folder, exist_ok=True)  # so that a wrong path shows before any rank starts
         if spec.dialect == "torchrun" and spec.logs.folder != os.devnull:
             if not self.folder:
-                usable = (
-                    each for each in (environ.get("TMPDIR"), "/tmp") if each and os.access(each, os.W_OK)
-                )
+                usable = (each for each in (environ.get("TMPDIR"), "/tmp") if each and os.access(each, os.W_OK))
                 self.folder = self.temporary = _fresh(next(usable, "."), "torchelastic")
             self.folder = _fresh(self.folder, (spec.run_id or spec.id).replace("/", "_"))
         elif self.folder:
@@ -103,9 +102,7 @@ class Logs:
     def open(self, placement: Placement, slot: int) -> RankLog:
         log, rank = RankLog(self), placement.first_rank + slot
         if self.options.stem:
-            log.routes = {
-                stream: Route(_open(f"{self.options.stem}_rank{rank}.log"), False) for stream in _NAMES
-            }
+            log.routes = {stream: Route(_open(f"{self.options.stem}_rank{rank}.log"), False) for stream in _NAMES}
             log.redirected = set(_NAMES)
         elif self.spec.dialect == "torchrun":
             log.variables[_ERROR_FILE] = ""
@@ -118,7 +115,7 @@ class Logs:
         return log
 
     def collect(self, error_file: str, failure: Failure | None) -> None:
-        """Pass the node's earliest error on to whoever started us, and leave no empty temporary folder."""
+        """Pass the node's earliest error on to whoever started us."""
         with suppress(OSError, ValueError, LookupError, TypeError):  # the rank wrote it, or did not
             if failure and self.own_error_file:
                 if (written := os.stat(error_file).st_mtime_ns) < self.earliest_error:
@@ -128,10 +125,6 @@ class Logs:
                     with open(self.own_error_file, "w") as file:
                         json.dump(error, file)
                     self.earliest_error = written
-        folder = error_file
-        with suppress(OSError):
-            while self.temporary and folder != self.temporary:
-                os.rmdir(folder := os.path.dirname(folder))
 
     def _as_torchrun(self, log: RankLog, attempt: str, rank: int, local: int) -> None:
         options = self.options
@@ -139,13 +132,11 @@ class Logs:
             os.makedirs(private, 0o700, exist_ok=True)
         os.makedirs(f"{attempt}/{local}", exist_ok=True)
         log.variables[_ERROR_FILE] = f"{attempt}/{local}/error.json"
+        if self.temporary:
+            log.litter = [f"{folder}/" for folder in (f"{attempt}/{local}", attempt, self.folder, self.temporary)]
         self.earliest_error = math.inf
-        tee, redirects = (
-            each.get(local, each.get(EVERY_RANK, 0)) for each in (options.tee, options.redirects)
-        )
-        prefix = string.Template(options.prefix).safe_substitute(
-            role_name=self.spec.role, rank=rank, local_rank=local
-        )
+        tee, redirects = (each.get(local, each.get(EVERY_RANK, 0)) for each in (options.tee, options.redirects))
+        prefix = string.Template(options.prefix).safe_substitute(role_name=self.spec.role, rank=rank, local_rank=local)
         for stream, route in log.routes.items():
             route.shown = not options.shown_ranks or local in options.shown_ranks
             if (tee | redirects) & stream:

@@ -16,9 +16,7 @@ from muster.system.waiting import in_thread, within
 
 
 class Membership:
-    def __init__(
-        self, launch: Launch, post: Callable[[m.Message], None], hear: Callable[[m.Message], None]
-    ) -> None:
+    def __init__(self, launch: Launch, post: Callable[[m.Message], None], hear: Callable[[m.Message], None]) -> None:
         self.launch, self.seat, self.post, self.hear = launch, launch.seat, post, hear
         self.host = socket.gethostname()
         self.coordinator: Coordinator | None = None
@@ -85,7 +83,7 @@ class Membership:
 
     async def _lead(self) -> bool:
         seat, spec = self.seat, self.launch.spec
-        owns = await meeting.owns(seat) if seat.by_hand else True
+        owns = await meeting.is_here(seat.addresses) if seat.by_hand else True
         if not (owns if seat.leads is None else seat.leads):
             return False
         try:
@@ -100,13 +98,9 @@ class Membership:
             assert self.own_name
             found = address.candidates(await within(1, self.own_name, []), spec.interface)
             self.post(m.Meet([spec.master_addr] if spec.master_addr else found, listener.getsockname()[1]))
-        if spec.master_addr and not seat.by_hand:
-            if not any(map(address.is_own, await meeting.resolve([spec.master_addr]))):  # NAT, or a mistake
-                self.post(
-                    m.Notice(
-                        f"node 0 is {self.host}, but the master address {spec.master_addr} is not its own"
-                    )
-                )
+        if spec.master_addr and not seat.by_hand and not await meeting.is_here([spec.master_addr]):
+            # NAT, or a mistake.
+            self.post(m.Notice(f"node 0 is {self.host}, but the master address {spec.master_addr} is not its own"))
         self.coordinator = coordinator
         self.send(self.join_message)
         if not owns:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -24,16 +23,10 @@ from muster.node.keyboard import Keyboard
 from muster.node.logs import Logs, RankLog
 from muster.node.output import Output
 from muster.node.setting import Setting
+from muster.system.limits import OPEN_FILES
 from muster.system.pipes import Valve, path_of
 
 RESULT = 3  # beside stdout and stderr, the stream of what muster.launch returns
-# As muster found it, and as the ranks get it. We need three descriptors a rank.
-OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
-
-
-def allow_many_files() -> None:
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES[1], OPEN_FILES[1]))
 
 
 class Uplink(Protocol):
@@ -61,20 +54,10 @@ class Rank:
 
 class Ranks:
     def __init__(
-        self,
-        launch: Launch,
-        placement: Placement,
-        forks: Forks,
-        uplink: Uplink,
-        send: Callable[[m.Message], None],
+        self, launch: Launch, placement: Placement, forks: Forks, uplink: Uplink, send: Callable[[m.Message], None]
     ) -> None:
-        self.launch, self.placement, self.forks, self.uplink, self.send = (
-            launch,
-            placement,
-            forks,
-            uplink,
-            send,
-        )
+        self.launch, self.placement, self.forks = launch, placement, forks
+        self.uplink, self.send = uplink, send
         self.host = socket.gethostname()
         self.ranks: list[Rank] = []
         self.usage: list[m.Usage] = []
@@ -85,12 +68,12 @@ class Ranks:
         self.empty = asyncio.Event()
         self.taking_stacks = asyncio.Lock()
         self.killer: asyncio.TimerHandle | None = None
-        # DeepSpeed makes one of these for each CPU rank, and never removes it.
-        shm = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{placement.master_addr}_{placement.master_port}"
-        self.litter = [f"{shm}_{rank}" for rank in placement.ranks]
+        self.litter: list[str] = []  # the fork server removes it, even if we are killed; and we do, if it is
 
     def start(self, setting: Setting, logs: Logs, late: dict[str, str]) -> None:
-        spec = self.launch.spec
+        spec, master = self.launch.spec, f"{self.placement.master_addr}_{self.placement.master_port}"
+        # DeepSpeed makes one of these for each CPU rank, and never removes it.
+        shm = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{master}"
         for slot, number in enumerate(self.placement.ranks):
             local = self.placement.first_local_rank + slot
             log, binding = logs.open(self.placement, slot), setting.bindings[local]
@@ -106,18 +89,19 @@ class Ranks:
             # A program that drives Ray is no rank: given RANK, transformers would start a process group in it.
             own = {} if spec.ray.driver else variables.rank_variables(spec, self.placement, slot)
             own |= log.variables | binding.variables
+            if spec.virtual_local_rank:
+                own |= devices.narrow([local], setting.environ)
             if spec.call:
                 rank.result_file = memory_file("result")
                 own["MUSTER_RESULT"] = path_of(rank.result_file)
+            self.litter += (litter := [f"{shm}_{number}", *log.litter])
             order = {
                 "local": slot,
                 "argv": variables.rank_command(spec, local),
-                "variables": late
-                | own
-                | (devices.narrow([local], setting.environ) if spec.virtual_local_rank else {}),
+                "variables": late | own,
                 "cpus": binding.cpus,
                 "open_files": OPEN_FILES,
-                "litter": [self.litter[slot]],
+                "litter": litter,
             }
             fds = [self._stdin(number), *(output.rank_end for output in outputs)]
             self.forks.send("spawn", order, fds=[*fds, rank.stack_file])
@@ -163,8 +147,7 @@ class Ranks:
         async with self.taking_stacks:
             taken = await asyncio.gather(*map(take, self.ranks))
         examples = {
-            tuple(stack.frames): (stack, rank)
-            for stack, rank in zip(taken[::-1], self.ranks[::-1], strict=True)
+            tuple(stack.frames): (stack, rank) for stack, rank in zip(taken[::-1], self.ranks[::-1], strict=True)
         }
 
         async def deepen(stack: m.Stack, rank: Rank) -> None:
@@ -240,7 +223,7 @@ class Ranks:
         if self.keyboard:
             self.keyboard.close()
         if not self.forks.process:
-            tree.remove_files(self.litter)
+            tree.remove_litter(self.litter)
         for rank in self.ranks:
             for output in rank.outputs:
                 output.reader.close()

@@ -35,22 +35,14 @@ def settle(launch: Launch) -> Setting:
     if launch.origin == socket.gethostname():  # logging in afresh must not widen what was granted here
         inherited |= launch.origin_devices
     environ = environment.for_node(spec, inherited if seat.local else environment.without_task(inherited))
-    python = (
-        sys.executable if spec.kind == "program" else _find(spec.python, environ, "interpreter", "--python")
-    )
+    python = sys.executable if spec.kind == "program" else _find(spec.python, environ, "interpreter", "--python")
     _check_target(launch, environ)
-    host = (
-        spec.hosts[seat.index]
-        if spec.hosts and seat.index is not None and seat.index < len(spec.hosts)
-        else None
-    )
+    host = spec.hosts[seat.index] if seat.index is not None and seat.index < len(spec.hosts) else None
     if host and host.devices:
         environ |= devices.narrow(host.devices, environ)
     slots = seat.slots or devices.count_slots(spec, host, environ)
     if slots > MAX_RANKS_PER_NODE:
-        raise MusterError(
-            f"{slots} ranks on one node is past the limit of {MAX_RANKS_PER_NODE}. Ask for fewer."
-        )
+        raise MusterError(f"{slots} ranks on one node is past the limit of {MAX_RANKS_PER_NODE}. Ask for fewer.")
     local_size = seat.local[1] if seat.local else slots
     if seat.local:
         _check_tasks(seat.local[1], spec.nproc, environ)
@@ -98,9 +90,7 @@ def _check_target(launch: Launch, environ: dict[str, str]) -> None:
         is_program = which(target, environ)
         advice = "Check the path, or give -m for a module."
         if is_program:
-            advice = (
-                f"Leave out `{target}`." if target.startswith("python") else "Give --no-python for a program."
-            )
+            advice = f"Leave out `{target}`." if target.startswith("python") else "Give --no-python for a program."
         raise MusterError(f"there is no script {target} in {launch.spec.cwd}. {advice}")
 
 

@@ -38,11 +38,7 @@ async def take(pid: int, file: int) -> tuple[list[str], str]:
         if "boot.py" in text or (text and text == before and text.endswith("...\n")):
             break
     found = re.findall(r'File "(.*)", line (\S+) in (.*)', text)
-    frames = [
-        f"{path}:{line} in {name}"
-        for path, line, name in found
-        if not path.startswith((_OURS, "<frozen run"))
-    ]
+    frames = [f"{path}:{line} in {name}" for path, line, name in found if not path.startswith((_OURS, "<frozen run"))]
     return frames[::-1], "" if frames else "is outside Python, or stuck in the kernel"
 
 

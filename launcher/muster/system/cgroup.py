@@ -15,9 +15,7 @@ def memory_limit() -> int | None:
 
 
 def cpu_limit() -> int | None:
-    quotas = (
-        _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _folders("cpu")
-    )
+    quotas = (_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _folders("cpu"))
     return min((quota[0] // quota[1] for quota in quotas if len(quota) == 2), default=None)
 
 

@@ -25,9 +25,7 @@ def pci_addresses(entries: list[str]) -> list[str]:
 
     def of_one(nvml: Any, entry: str) -> str:
         by_index = entry.isdecimal()
-        gpu = (
-            nvml.nvmlDeviceGetHandleByIndex(int(entry)) if by_index else nvml.nvmlDeviceGetHandleByUUID(entry)
-        )
+        gpu = nvml.nvmlDeviceGetHandleByIndex(int(entry)) if by_index else nvml.nvmlDeviceGetHandleByUUID(entry)
         pci = nvml.nvmlDeviceGetPciInfo(gpu)
         return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 

@@ -1,29 +1,21 @@
 """Which Ray cluster is meant, and whether anything answers there. None of this can start one."""
 
-import json
 import os
 import socket
-from typing import Any
 from urllib.parse import urlsplit
 
+from muster.backends.ray import submitted
 from muster.errors import MusterError
 from muster.job.ray import RayOptions
 
-JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 PRIVATE_FOLDER = "muster-ray-"  # of a cluster that muster has brought up for one program
 
 _PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
-def job_config() -> dict[str, Any]:
-    """The runtime environment and metadata of the submitted job that we run in, if any."""
-    config: dict[str, Any] = json.loads(os.environ.get(JOB_CONFIG) or "{}")
-    return config
-
-
 def given(options: RayOptions) -> str | None:
     # A profile's address of the dashboard is shipped with a submitted job, and has served its purpose.
-    is_spent = job_config() and "://" in (options.address or "")
+    is_spent = submitted.config() and "://" in (options.address or "")
     address = (None if is_spent else options.address) or os.environ.get("RAY_ADDRESS")
     return None if address in ("", "auto") else address
 
@@ -49,8 +41,7 @@ def find(options: RayOptions) -> str:
     if address := given(options) or running():
         return address
     raise MusterError(
-        "no Ray cluster is running on this host, and none was named. Give --ray-address, "
-        "or start one with `ray start`."
+        "no Ray cluster is running on this host, and none was named. Give --ray-address, or start one with `ray start`."
     )
 
 

@@ -11,19 +11,18 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from muster.backends.base import Backend
-from muster.backends.ray import address, groups, relay, submission
+from muster.backends.ray import address, relay, submitted
 from muster.backends.ray.connection import NAMESPACE, connected
 from muster.backends.ray.reservation import Reservation
 from muster.control import messages as m
 from muster.errors import MusterError
-from muster.job import environment
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.words import fate
 
 if TYPE_CHECKING:
-    from muster.backends.driver import Driver
+    from muster.driver.driver import Driver
 
 # Ours go before each node's own, in which a runtime environment names that node's copies.
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -35,14 +34,13 @@ _TRIES = 3  # Ray learns of a node's death later than we do, and until then send
 
 
 class Ray(Backend):
-    name = "ray"
     replaces_lost_nodes = True
 
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
         if spec.hosts:
             raise MusterError("Ray chooses the hosts. Leave them out, and give their number with --nnodes.")
-        submission.receive(spec)
+        submitted.take_variables(spec)
         self.hosts = [Host(f"bundle{node}") for node in range(spec.nnodes[1] if spec.nnodes else 1)]
 
     @contextmanager
@@ -50,25 +48,26 @@ class Ray(Backend):
         with connected(address.find(self.spec.ray)):
             self.reservation = Reservation(self.spec)
             try:
-                self.reservation.wait(groups.speaker(self.spec))
+                self.reservation.wait(self.spec.mention)
                 self.hosts = self.reservation.hosts()
                 self.spec.nproc = None  # the hosts' slots say it: an agent would count CPUs that are not ours
                 yield
             finally:
                 self.reservation.release()
 
-    def adjust(self, launch: Launch) -> None:
-        kept_here = _SEARCH_PATHS + _OF_THE_ENTRYPOINT * bool(address.job_config())
-        travelling = environment.for_other_hosts(os.environ)
-        launch.environ = {name: value for name, value in travelling.items() if name not in kept_here}
+    def make_launch(self) -> Launch:
+        launch = super().make_launch()
+        kept_here = _SEARCH_PATHS + _OF_THE_ENTRYPOINT * bool(submitted.config())
+        launch.environ = {name: value for name, value in launch.environ.items() if name not in kept_here}
         launch.origin_devices = {}  # Ray grants them, on this host too
         launch.own_python = self.spec.python == sys.executable
         # Ray unpacks a job's working_dir on each node, and starts our actors in it.
         shipped, mark, inside = self.spec.cwd.partition("/runtime_resources/working_dir_files/")
         if shipped and mark:
             launch.folder = inside.partition("/")[2] or "."
+        return launch
 
-    def describe(self, launch: Launch) -> list[str]:
+    def describe(self) -> list[str]:
         where = address.given(self.spec.ray) or "this host's Ray cluster"
         size = f"{len(self.hosts)} nodes" if self.spec.nnodes else "every node that suits"
         return [
@@ -106,13 +105,8 @@ class Ray(Backend):
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        bundle, place = (
-            self.reservation.bundles[node],
-            PlacementGroupSchedulingStrategy(self.reservation.group, node),
-        )
-        placed = kind.options(
-            num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), scheduling_strategy=place
-        )
+        bundle, place = (self.reservation.bundles[node], PlacementGroupSchedulingStrategy(self.reservation.group, node))
+        placed = kind.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), scheduling_strategy=place)
         python = None if self.spec.wrapper else sys.executable
         paths = {name: os.environ[name] for name in _SEARCH_PATHS if name in os.environ}
         for _ in range(_TRIES):

@@ -11,9 +11,7 @@ from muster.words import counted
 Resources = dict[str, float]
 
 
-def plan(
-    spec: JobSpec, present: list[Resources], free: list[Resources], to_come: list[Resources]
-) -> list[Resources]:
+def plan(spec: JobSpec, present: list[Resources], free: list[Resources], to_come: list[Resources]) -> list[Resources]:
     """One bundle for each node. Whether they fit is for `fit` to say."""
     nodes = [node for node in present + to_come if node.get("CPU")] or [{"CPU": 1}]
     hidden = spec.nproc == "cpu" or any(spec.env.get(name) == "" for name in VARIABLES)

@@ -15,10 +15,6 @@ _PATIENCE = 75  # the job of a driver that is cut off reads as running for 62 s
 _POLL = 0.2
 
 
-def speaker(spec: JobSpec) -> Callable[[str], None]:
-    return (lambda _: None) if spec.quiet else say
-
-
 def clean(options: RayOptions, name: str | None, dry_run: bool) -> list[str]:
     """For `muster clean`. Without a name, every stale group of muster's own goes."""
     with connected(address.find(options)):
@@ -42,7 +38,7 @@ def sweep(options: RayOptions, name: str | None, tell: Callable[[str], None]) ->
 
 def free_names(spec: JobSpec, name: str | None) -> None:
     """Return when the name of muster's own group, and those under --clean-group, are free."""
-    options, tell, patience = spec.ray, speaker(spec), spec.join_timeout or _PATIENCE
+    options, tell, patience = spec.ray, spec.mention, spec.join_timeout or _PATIENCE
     deadline, told = time.monotonic() + patience, set()
     _mention_other_namespaces(options, tell)
     while (held := sweep(options, name, tell)) and time.monotonic() < deadline:
@@ -58,9 +54,7 @@ def free_names(spec: JobSpec, name: str | None) -> None:
             raise MusterError(
                 f"gave up after {patience:g} s on {_held(group, job)}. Stop that job, or {way_out}.", code=1
             )
-        tell(
-            f"keeping {_held(group, job)}"
-        )  # that a pattern matches it does not mean that its name is needed
+        tell(f"keeping {_held(group, job)}")  # a pattern matches it, but its name may not be needed
 
 
 def remove(ids: list[bytes]) -> None:
@@ -94,13 +88,9 @@ def _survey(options: RayOptions, is_meant: Callable[[str], bool]) -> tuple[list[
 
 def _mention_other_namespaces(options: RayOptions, tell: Callable[[str], None]) -> None:
     if options.clean_groups and not options.namespace:
-        found = {
-            group.ray_namespace for group in tables.groups() if matches(group.name, options.clean_groups)
-        }
+        found = {group.ray_namespace for group in tables.groups() if matches(group.name, options.clean_groups)}
         if others := sorted(found - {NAMESPACE})[:5]:
-            tell(
-                f"--clean-group leaves the groups in {', '.join(others)} alone; --ray-namespace reaches them"
-            )
+            tell(f"--clean-group leaves the groups in {', '.join(others)} alone; --ray-namespace reaches them")
 
 
 def _namespace(options: RayOptions) -> str:

@@ -46,7 +46,7 @@ def serve(fd: int, modules_at_start: set[str]) -> Rank:
         return server.loop()
     except (EOFError, ConnectionError):
         tree.kill_descendants()
-        tree.remove_files(server.litter if server else ())
+        tree.remove_litter(server.litter if server else ())
         os._exit(0)  # the exit handlers of what was preloaded are the ranks' to run
 
 
@@ -179,7 +179,7 @@ class Server:
                     wire.send(self.link, "exited", self.ranks.pop(pid), code, cpu, peak)
         except ChildProcessError:
             if self.stopping:
-                tree.remove_files(self.litter)
+                tree.remove_litter(self.litter)
                 self.stopping, self.swept_at = False, None
                 self.sessions, self.warned, self.litter = set(), set(), []
                 wire.send(self.link, "empty")

@@ -49,9 +49,7 @@ def _serve_on_loopback(store: Any, port: int, use_libuv: bool = True) -> Any:
     except OSError:  # an earlier store of this rank still serves
         return None
     try:
-        return store(
-            "127.0.0.1", port, None, True, multi_tenant=True, master_listen_fd=fd, use_libuv=use_libuv
-        )
+        return store("127.0.0.1", port, None, True, multi_tenant=True, master_listen_fd=fd, use_libuv=use_libuv)
     except (TypeError, RuntimeError):  # before 2.8, torch cannot take a socket
         with suppress(OSError):
             os.close(fd)

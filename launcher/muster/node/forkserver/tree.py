@@ -65,7 +65,8 @@ def kill_descendants(spare: Callable[[Process], bool] = lambda _: False, patienc
         time.sleep(0.005)
 
 
-def remove_files(paths: Iterable[str]) -> None:
+def remove_litter(paths: Iterable[str]) -> None:
+    """A path that ends in a slash is a folder, and goes only if it is empty."""
     for path in paths:
         with suppress(OSError):
-            os.unlink(path)
+            (os.rmdir if path.endswith("/") else os.unlink)(path)

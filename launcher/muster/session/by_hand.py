@@ -1,4 +1,4 @@
-"""Jobs without a driver: one on this host alone, or one whose nodes the user starts one by one."""
+"""A joined job whose nodes the user starts one by one."""
 
 import os
 
@@ -10,11 +10,7 @@ from muster.job.spec import JobSpec
 _PEERS_PORT = 29500
 
 
-def alone() -> Seat:
-    return Seat(key=os.urandom(16).hex())
-
-
-def by_hand(spec: JobSpec) -> Seat:
+def take_seat(spec: JobSpec) -> Seat:
     # Like torch's own store, the default key stops mix-ups but not attackers.
     key = os.environ.get("MUSTER_TOKEN") or spec.run_id or "none"
     size = spec.nnodes or (len(spec.hosts) or 1,) * 2
@@ -28,13 +24,11 @@ def _at_endpoint(spec: JobSpec, key: str, size: tuple[int, int], host: str, port
             raise MusterError(
                 f"the endpoint {host} is another host, but --nnodes is 1. Give every node the same --nnodes."
             )
-        return alone()
+        return Seat()
     if not port:
         if size[0] > 1:
-            raise MusterError(
-                "port 0 is for one node only: no other could know it. Give the endpoint a port."
-            )
-        return alone()
+            raise MusterError("port 0 is for one node only: no other could know it. Give the endpoint a port.")
+        return Seat()
     if size[0] == 1 and address.is_loopback(host):  # with nobody to wait for, nothing else would say so
         say(f"{host} is a loopback address, so no node on another host can join")
     return Seat(key, size, None, spec.is_host, [host], [port], by_hand=True)
@@ -48,7 +42,7 @@ def _in_order(spec: JobSpec, key: str, size: tuple[int, int]) -> Seat:
             "Count node ranks from 0, and give every node the same --nnodes."
         )
     if size[1] == 1:
-        return alone()
+        return Seat()
     if spec.dialect != "run":  # theirs may be the one port that is open
         spec.master_port = spec.master_port or _PEERS_PORT
     default = spec.hosts[0].name if spec.hosts else "127.0.0.1" * (spec.dialect == "torchrun")

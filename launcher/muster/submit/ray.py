@@ -1,57 +1,52 @@
-"""`muster submit` for Ray: ships the working folder, and has a Ray job run `muster run` in it."""
+"""Ships the working folder, and has a Ray job run `muster run` in it."""
 
 import json
 import logging
 import math
 import os
 import shlex
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from muster.backends.ray import address
+from muster.backends.ray import address, submitted
 from muster.backends.ray.connection import import_ray, refusal, require_ray
 from muster.errors import MusterError, say
 from muster.job.spec import JobSpec
+from muster.submit import Queue
 
-# Holds the values of --env. All may read an entrypoint, and Ray expands each `$` in a plain variable.
-_VARIABLES = "MUSTER_SUBMITTED"
 _USED_UP = ("--backend", "--ray-address", "--ray_address", "--env")
 _TIMEOUTS = (15, 600)  # to connect, and to be answered; Ray's client has none
 
 
-def submit(spec: JobSpec, options: list[list[str]], wait: bool, dry_run: bool, as_json: bool) -> int:
-    where = spec.ray.address or os.environ.get("RAY_API_SERVER_ADDRESS") or address.find(spec.ray)
-    entrypoint = shlex.join(["muster", "run", "--backend", "ray", *_arguments(spec, options)])
-    if dry_run:
-        plan = {"address": where, "working_dir": spec.cwd, "entrypoint": entrypoint, "variables": [*spec.env]}
-        shown = f"{shlex.join(['ray', 'job', 'submit', '--address', where, '--working-dir', spec.cwd])} -- "
-        print(json.dumps(plan) if as_json else shown + entrypoint)
-        return 0
-    variables = {
-        _VARIABLES: json.dumps(spec.env).replace("$", "\\u0024"),
-        "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 5),  # `ray job stop` would kill after 3 s
-    }
-    with _client(where) as client:
-        job = client.submit_job(
-            entrypoint=entrypoint,
-            submission_id=f"muster-{spec.id}",
-            runtime_env={"working_dir": spec.cwd, "env_vars": variables},
-        )
-        # With --wait, stdout belongs to the job.
-        said = json.dumps({"id": job}) if as_json else f"muster: submitted Ray job {job}" if wait else job
-        print(said, file=sys.stderr if wait else sys.stdout, flush=True)
-        try:
-            return _follow(client, job) if wait else 0
-        except KeyboardInterrupt:
-            stop = shlex.join(["ray", "job", "stop", "--address", where, job])
-            raise MusterError(f"job {job} goes on; `{stop}` ends it.", code=130) from None
+class RayQueue(Queue):
+    name = "Ray"
 
+    def __init__(self, spec: JobSpec, options: list[list[str]]) -> None:
+        self._spec = spec
+        self._where = where = spec.ray.address or os.environ.get("RAY_API_SERVER_ADDRESS") or address.find(spec.ray)
+        self._entry = shlex.join(["muster", "run", "--backend", "ray", *_arguments(spec, options)])
+        self.plan = {"address": where, "working_dir": spec.cwd, "entrypoint": self._entry, "variables": [*spec.env]}
+        command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.cwd]
+        self.by_hand = f"{shlex.join(command)} -- {self._entry}"
 
-def receive(spec: JobSpec) -> None:
-    """In the submitted job, take the values of --env."""
-    spec.env |= json.loads(os.environ.pop(_VARIABLES, "{}"))
+    def submit(self) -> str:
+        spec = self._spec
+        variables = {
+            submitted.VARIABLES: json.dumps(spec.env).replace("$", "\\u0024"),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 5),  # `ray job stop` would kill after 3 s
+        }
+        runtime = {"working_dir": spec.cwd, "env_vars": variables}
+        with _client(self._where) as client:
+            job: str = client.submit_job(entrypoint=self._entry, submission_id=f"muster-{spec.id}", runtime_env=runtime)
+        return job
+
+    def how_to_stop(self, job: str) -> str:
+        return shlex.join(["ray", "job", "stop", "--address", self._where, job])
+
+    def follow(self, job: str) -> int:
+        with _client(self._where) as client:
+            return _follow(client, job)
 
 
 def _arguments(spec: JobSpec, options: list[list[str]]) -> list[str]:

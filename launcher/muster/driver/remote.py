@@ -8,15 +8,15 @@ import socket
 import sys
 from contextlib import suppress
 
-from muster.backends import road as roads
-from muster.backends.road import Road
 from muster.control import messages as m
 from muster.control.coordinator import BEAT
+from muster.driver import road as roads
+from muster.driver.road import Road
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.node.agent import Agent
-from muster.node.ranks import allow_many_files
 from muster.node.signals import watch_signals
+from muster.system.limits import allow_many_files
 from muster.system.pipes import Reader, Valve, Writer, write_all
 
 _PATIENCE = 40  # longer than the coordinator's, whose account of a partition is the better one

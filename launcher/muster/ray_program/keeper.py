@@ -14,20 +14,19 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
-from muster.backends import seats
-from muster.backends.ray import daemons, program, tables
+from muster.backends.ray import tables
 from muster.backends.ray.address import PRIVATE_FOLDER
 from muster.backends.ray.connection import connected, require_ray
-from muster.backends.ray.groups import speaker
 from muster.control import messages as m
 from muster.control.address import is_loopback, join_address
 from muster.errors import MusterError
 from muster.job import variables
-from muster.job.launch import Launch
+from muster.job.launch import Launch, Seat
 from muster.job.spec import JobSpec
 from muster.node.forkserver import tree
 from muster.node.setting import settle
 from muster.node.signals import PASSED_ON
+from muster.ray_program import daemons, program
 from muster.words import counted, fate
 
 _PATIENCE = 180  # for Ray to start, with all its imports, from a busy shared disk
@@ -66,14 +65,12 @@ class Keeper:
             nonlocal text
             text, finished.text = finished.text, ""
 
-        settle(
-            Launch(program.alone(self.spec, cluster), seats.alone())
-        )  # a mistyped path need not wait for Ray
+        settle(Launch(program.alone(self.spec, cluster), Seat()))  # a mistyped path need not wait for Ray
         self._start(None)
         with connected(cluster):
             while (joined := len(tables.live_nodes())) < self.size:
                 self._bide(f"only {joined} of {self.size} nodes joined Ray")
-        speaker(self.spec)(f"Ray is up at {cluster}, on {counted(self.size, 'node')}")
+        self.spec.mention(f"Ray is up at {cluster}, on {counted(self.size, 'node')}")
         if code := program.run_on(self.spec, cluster, take):
             raise MusterError(text, code)
 
@@ -97,9 +94,7 @@ class Keeper:
         require_ray()
         # In a session of their own, so that a signal for the program does not end them first.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), os.setsid) as starter:
-            started = starter.submit(
-                daemons.start, self.head, own_address, self.folder, self.spec.cpus_per_node
-            )
+            started = starter.submit(daemons.start, self.head, own_address, self.folder, self.spec.cpus_per_node)
             if error := started.exception():
                 self.deaths.append(f"Ray did not start on {self.host}: {error}")
                 sys.exit(1)

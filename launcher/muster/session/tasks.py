@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import zlib
 from contextlib import suppress
 
 from muster.control import address
@@ -15,19 +16,13 @@ from muster.job.spec import JobSpec
 from muster.job.task import Task
 
 _MAX_GUESSES = 4  # of hosts where rank 0 may be
-_BINDING_ASKED = (
-    "OMPI_MCA_hwloc_base_binding_policy",
-    "OMPI_MCA_hwloc_base_cpu_list",
-    "OMPI_MCA_orte_rankfile",
-)
+_BINDING_ASKED = ("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile")
 _BROADCAST = "from mpi4py import MPI; world = MPI.COMM_WORLD; print(world.size, world.bcast(input()))"
 
 
 def belongs(spec: JobSpec, task: Task) -> bool:
     """Whether the tasks make up the job. If the user has laid it out otherwise, their word wins."""
-    if spec.nnodes == (1, 1) and not (
-        task.crowded and task.local_size == task.size and spec.dialect == "run"
-    ):
+    if spec.nnodes == (1, 1) and not (task.crowded and task.local_size == task.size and spec.dialect == "run"):
         return False
     if spec.node_rank is None and not spec.endpoint:
         return True
@@ -35,32 +30,30 @@ def belongs(spec: JobSpec, task: Task) -> bool:
     return spec.node_rank is None and spec.nnodes == (nodes, nodes)
 
 
-def unpin(task: Task) -> None:
+def unpin() -> None:
     """Unless told otherwise, Open MPI binds a task to one core, which all the node's ranks would then share."""
-    by_default = "OMPI_MCA_orte_bound_at_launch" in os.environ and not any(
-        map(os.environ.get, _BINDING_ASKED)
-    )
-    if by_default and task.local_size == 1:
+    environ = os.environ
+    by_default = "OMPI_MCA_orte_bound_at_launch" in environ and not any(map(environ.get, _BINDING_ASKED))
+    if by_default and environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1":
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
 
 
-def seat_for(spec: JobSpec, task: Task, uses_mpi: bool) -> Seat:
+def take_seat(spec: JobSpec, task: Task) -> Seat:
     size = task.size or task.local_size * _count_nodes(spec)
     if task.nodes and spec.nnodes and not spec.nnodes[0] <= len(task.nodes) <= spec.nnodes[1]:
-        raise MusterError(
-            f"--nnodes is {spec.nnodes[1]}, but srun has started {len(task.nodes)}. Make them agree."
-        )
-    per_rank = task.crowded or (uses_mpi and spec.nproc in (None, 1))
-    if uses_mpi and not per_rank:
+        raise MusterError(f"--nnodes is {spec.nnodes[1]}, but srun has started {len(task.nodes)}. Make them agree.")
+    per_rank = task.crowded or (spec.task_per_rank and spec.nproc in (None, 1))
+    if spec.task_per_rank and not per_rank:
         raise MusterError(
             "the script uses MPI, where a task can be one rank only. Start a task for each rank, "
             "or leave out srun or mpirun and let muster start them."
         )
     key = f"{os.environ.get('MUSTER_TOKEN', '')} {task.key}"
-    if task.local_size == size and (task.key.strip() or task.launcher != "hydra"):
+    if task.local_size == size and (task.key.strip() or task.launcher != "mpich"):
         addresses = [address.loopback()]
     else:
-        key, addresses = _find_rank_0(spec, task, key, size, uses_mpi)
+        key, addresses = _find_rank_0(spec, task, key, size)
+    spec.id = f"{zlib.crc32(os.fsencode(key)):08x}"  # the same in every task
     seat = Seat(key, (size, size), task.rank, task.rank == 0, addresses)
     port = spec.master_port or (spec.endpoint[1] if spec.endpoint else None)
     seat.ports = [port] if port else address.ports_for(key)
@@ -76,25 +69,22 @@ def _count_nodes(spec: JobSpec) -> int:
     raise MusterError("this launcher does not say how many tasks it has started. Give --nnodes.")
 
 
-def _find_rank_0(spec: JobSpec, task: Task, key: str, size: int, uses_mpi: bool) -> tuple[str, list[str]]:
+def _find_rank_0(spec: JobSpec, task: Task, key: str, size: int) -> tuple[str, list[str]]:
     """The job's key, and where rank 0 may be, best first."""
 
     def announcement() -> str:
-        own = (
-            address.candidates(address.resolve(socket.gethostname()), spec.interface) if not task.rank else []
-        )
+        own = address.candidates(address.resolve(socket.gethostname()), spec.interface) if not task.rank else []
         return ",".join([os.urandom(16).hex(), *own[:8]])
 
     asked = [spec.master_addr] if spec.master_addr else []
-    if task.launcher == "hydra" and "PMI_FD" in os.environ:
+    if task.launcher == "mpich" and "PMI_FD" in os.environ:
         with suppress(OSError, KeyError):
             secret, *found = _by_pmi(int(os.environ["PMI_FD"]), task.rank, announcement()).split(",")
             return key + secret, asked or found
     if known := asked or _known_hosts(spec, task):
         return key, known
-    if not uses_mpi and (
-        heard := _by_mpi4py(spec.python, size, announcement())
-    ):  # it spends the task's MPI_Init
+    # This spends the task's one MPI_Init.
+    if not spec.task_per_rank and (heard := _by_mpi4py(spec.python, size, announcement())):
         secret, *found = heard.split(",")
         return key + secret, found
     if beside_mpirun := re.match(r"\w+-(.+)-\d+@\d+$", os.environ.get("PMIX_NAMESPACE", "")):  # Open MPI 5
@@ -140,9 +130,7 @@ def _by_mpi4py(python: str, size: int, value: str) -> str | None:
     """In a throwaway child, since a broken mpi4py may well crash. The value goes by stdin, unseen in `ps`."""
     with suppress(OSError, subprocess.SubprocessError):
         command = [python, "-c", _BROADCAST]
-        said = subprocess.run(
-            command, input=value, capture_output=True, text=True, close_fds=False, timeout=60
-        )
+        said = subprocess.run(command, input=value, capture_output=True, text=True, close_fds=False, timeout=60)
         if said.stdout.split()[-2:-1] == [str(size)]:
             return said.stdout.split()[-1]
     return None

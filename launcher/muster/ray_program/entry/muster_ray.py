@@ -7,12 +7,12 @@ import os
 import sys
 from typing import Any
 
-_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 5))
+_ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 
 
 def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
     sys.path.append(_ROOT)
-    from muster.backends.ray import reclaim
+    from muster.ray_program import reclaim
 
     sys.path.pop()
     return reclaim.hook(runtime_env)
@@ -20,6 +20,6 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
 
 if __name__ == "__main__":
     sys.path.append(_ROOT)
-    from muster.backends.ray import keeper
+    from muster.ray_program import keeper
 
     keeper.main()

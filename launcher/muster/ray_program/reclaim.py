@@ -61,10 +61,7 @@ def _set_up(globs: list[str], theirs: str | Callable[[], object] | None) -> Call
                 return create(*arguments, **settings)
             # A retry has the id of the attempt before it, in another worker.
             context = ray.get_runtime_context()
-            key, worker = (
-                f"muster/{context.get_actor_id() or context.get_task_id()}/{name}",
-                context.get_worker_id(),
-            )
+            key, worker = (f"muster/{context.get_actor_id() or context.get_task_id()}/{name}", context.get_worker_id())
             maker, _, left = (_internal_kv_get(key) or b"").decode().partition(" ")
             if left and maker != worker:
                 module.remove_placement_group(module.PlacementGroup(ray.PlacementGroupID.from_hex(left)))

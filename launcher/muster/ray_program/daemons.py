@@ -25,9 +25,7 @@ def start(head: tuple[str, int], own_address: str | None, folder: str, cpus: int
     if own_address:
         settings = {"gcs_address": build_address(*head)}
     # Ray counts the whole machine, whatever share of it Slurm has granted.
-    granted = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or min(
-        len(os.sched_getaffinity(0)), get_num_cpus()
-    )
+    granted = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or min(len(os.sched_getaffinity(0)), get_num_cpus())
     parameters = RayParams(
         node_ip_address=own_address or head[0],
         num_cpus=cpus or granted,

@@ -1,4 +1,4 @@
-"""`--ray-driver`: runs a program that drives Ray itself, once, on a cluster that is there or is brought up."""
+"""Runs the program once, on a cluster that is there or is brought up."""
 
 import base64
 import json
@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from muster import backends
-from muster.backends.ray import address, autopsy, groups, reclaim, submission
+from muster.backends.ray import address, groups, submitted
 from muster.backends.ray.connection import connected, require_ray
 from muster.control import messages as m
 from muster.errors import MusterError
@@ -18,6 +17,9 @@ from muster.job.extensions import Extensions
 from muster.job.logs import LogOptions
 from muster.job.ray import RayOptions
 from muster.job.spec import JobSpec
+from muster.ray_program import autopsy, reclaim
+from muster.session.choice import choose
+from muster.session.run import run
 
 ENTRY = os.path.join(os.path.dirname(__file__), "entry", "muster_ray.py")
 PROGRAM = "MUSTER_RAY_PROGRAM"
@@ -26,8 +28,8 @@ _TAKE_DOWN = 10  # what Ray's keepers get on top of the program's grace
 
 def run_driver(spec: JobSpec, show: Callable[[JobSpec], int] | None) -> int:
     """With `show`, the job that would run is given to it instead."""
-    submission.receive(spec)
-    has_own_packages = address.job_config().get("runtime_env", {}).keys() & {"pip", "uv", "conda"}
+    submitted.take_variables(spec)
+    has_own_packages = submitted.config().get("runtime_env", {}).keys() & {"pip", "uv", "conda"}
     if has_own_packages and spec.python == sys.executable:  # `muster` itself may be from outside of them
         spec.python = "python"
     is_placed = bool(spec.hosts) or spec.backend not in ("auto", "ray")
@@ -41,8 +43,7 @@ def run_driver(spec: JobSpec, show: Callable[[JobSpec], int] | None) -> int:
         return show(alone(spec, cluster)) if show else run_on(spec, cluster)
     if spec.python == sys.executable:
         require_ray()
-    keepers = _keepers(spec)
-    return (show or backends.run)(keepers)
+    return (show or run)(_keepers(spec))
 
 
 def run_on(spec: JobSpec, cluster: str, then: Callable[[m.Finished], None] = lambda _: None) -> int:
@@ -55,17 +56,17 @@ def run_on(spec: JobSpec, cluster: str, then: Callable[[m.Finished], None] = lam
         then(finished)
 
     with connected(cluster):
-        groups.sweep(RayOptions(), spec.name, groups.speaker(spec))
+        groups.sweep(RayOptions(), spec.name, spec.mention)
         groups.free_names(spec, None)
-    return backends.run(alone(spec, cluster), epilogue=epilogue)
+    return run(alone(spec, cluster), epilogue=epilogue)
 
 
 def alone(spec: JobSpec, cluster: str) -> JobSpec:
     """A job of one process on this host, whose Ray jobs are marked as ours."""
-    config = address.job_config()
+    config = submitted.config()
     config["metadata"] = config.get("metadata", {}) | {autopsy.MARK: spec.id}
     config.setdefault("runtime_env", {})
-    env = spec.env | {"RAY_ADDRESS": cluster, address.JOB_CONFIG: json.dumps(config)}
+    env = spec.env | {"RAY_ADDRESS": cluster, submitted.CONFIG: json.dumps(config)}
     if spec.ray.clean_groups:
         env |= reclaim.variables(spec.ray, {**os.environ, **env}, ENTRY)
     return replace(
@@ -84,10 +85,10 @@ def _keepers(spec: JobSpec) -> JobSpec:
     keepers = replace(
         spec, command=[ENTRY, *spec.command], kind="script", dialect="run", local_rank_flag=False,
         virtual_local_rank=False, ray=RayOptions(), nproc=1, task_per_rank=False, cold=True, bind=None,
-        hang_timeout=None, grace=spec.grace + _TAKE_DOWN, stdin_rank=0,
+        hang_timeout=None, grace=spec.grace + _TAKE_DOWN, stdin_rank=0, stands_for=program,
     )  # fmt: skip
     token = {**os.environ, **spec.env}.get("RAY_AUTH_TOKEN")
-    seat = backends.choose(replace(keepers)).seat
+    seat = choose(replace(keepers)).seat
     if seat and seat.size[1] > 1 and not token:
         raise MusterError(
             "muster was started on each node, so it cannot hand them a token for Ray. Start it once, without "

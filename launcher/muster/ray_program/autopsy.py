@@ -4,8 +4,9 @@ import re
 import textwrap
 from typing import Any
 
-from muster.backends.ray import remains, tables
+from muster.backends.ray import tables
 from muster.job.spec import JobSpec
+from muster.ray_program import remains
 from muster.words import indent
 
 MARK = "muster_job_id"  # in the metadata of the program's Ray jobs
@@ -32,9 +33,7 @@ def account(spec: JobSpec, verdict: str) -> list[str]:
         if worker.exit_type in (kinds.SYSTEM_ERROR, kinds.NODE_OUT_OF_MEMORY)
     ]
     used = {each.state_updates.node_id for each in attempts}
-    deaths += [
-        (node.end_time_ms, node, None) for node in nodes.values() if node.node_id in used and node.end_time_ms
-    ]
+    deaths += [(node.end_time_ms, node, None) for node in nodes.values() if node.node_id in used and node.end_time_ms]
     # A task's owner knows of its node's death well before the head does.
     deaths += [
         (_end(each) // 10**6, nodes[each.state_updates.node_id], None)
@@ -69,9 +68,7 @@ def _worker_died(worker: Any, node: Any, failed: list[Any]) -> list[str]:
     if found.last_words:
         lines.append(f"Its last words:\n{indent(found.last_words)}")
     if found.kills_for_memory and not is_oom:
-        lines.append(
-            f"It may have run out of memory: the kernel counts {found.kills_for_memory} such kills there."
-        )
+        lines.append(f"It may have run out of memory: the kernel counts {found.kills_for_memory} such kills there.")
     return [
         f"The first death: {task or 'a Ray worker'} {'ran out of memory' if is_oom else 'died'} "
         f"on {node.node_manager_hostname} (pid {worker.pid}).",

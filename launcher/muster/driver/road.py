@@ -57,9 +57,7 @@ def encode(node: int, frame: bytes, road: Road) -> bytes:
     head = _TAG + b"%d" % node
     room = (road.cell - len(head) - 2) // 4 * 3
     lines = (
-        head
-        + (b"+" if at + room < len(frame) else b".")
-        + binascii.b2a_base64(frame[at : at + room], newline=False)
+        head + (b"+" if at + room < len(frame) else b".") + binascii.b2a_base64(frame[at : at + room], newline=False)
         for at in range(0, len(frame), room)
     )
     return b"".join(line.ljust(road.padded * (road.cell - 1)) + b"\n" for line in lines)

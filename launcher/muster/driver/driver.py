@@ -2,19 +2,22 @@
 
 import asyncio
 import collections
+import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
+from typing import Any
 
-from muster.backends.base import Backend
-from muster.backends.road import LAUNCH_VARIABLE, Decoder, pack_launch
 from muster.control import messages as m
 from muster.control.coordinator import BEAT
+from muster.driver import process
+from muster.driver.road import LAUNCH_VARIABLE, Decoder, Road, pack_launch
 from muster.front.front import Front
 from muster.job.launch import Launch
-from muster.words import beneath, fold_texts
+from muster.system.waiting import cancel
+from muster.words import beneath, fate, fold_texts
 
 _PATIENCE = 35  # longer than the coordinator's, whose account of a silent node comes first
 _FOLD = 0.2  # hosts that fail alike mostly do so together
@@ -26,9 +29,7 @@ _MAX_VARIABLE = 100_000
 class Line:
     """The driver's end of one way to agents: an ssh to one, or an srun to all."""
 
-    def __init__(
-        self, driver: "Driver", nodes: range, send: Callable[[bytes], object], hang_up: Callable[[], object]
-    ):
+    def __init__(self, driver: "Driver", nodes: range, send: Callable[[bytes], object], hang_up: Callable[[], object]):
         self.driver, self.nodes, self._send, self._hang_up = driver, nodes, send, hang_up
         self.words: collections.deque[str] = collections.deque(maxlen=12)  # the transport's own
         self.decoders = {stream: Decoder(driver.hear, driver.output, self._on_noise) for stream in (1, 2)}
@@ -56,12 +57,12 @@ class Line:
 
 
 class Driver:
-    def __init__(self, launch: Launch, backend: Backend, front: Front) -> None:
-        self.launch, self.backend, self.front = launch, backend, front
+    def __init__(self, launch: Launch, road: Road, front: Front) -> None:
+        self.launch, self.road, self.front = launch, road, front
         self.loop = asyncio.get_running_loop()
         self.valve = front.valve
         self.names = launch.seat.names
-        self.packed = pack_launch(launch, backend.road)
+        self.packed = pack_launch(launch, road)
         self.lines: list[Line] = []
         self.missed = dict.fromkeys(range(len(self.names)), 0)  # beats, for each node that has not ended
         self.greeted: set[int] = set()
@@ -74,8 +75,8 @@ class Driver:
         front.connected = [0.0] * len(self.names)
         front.request = self.request
 
-    async def run(self) -> m.Finished:
-        transports = asyncio.create_task(self.backend.run(self))
+    async def run(self, start_agents: Callable[["Driver"], Coroutine[Any, Any, None]]) -> m.Finished:
+        transports = asyncio.create_task(start_agents(self))
         transports.add_done_callback(lambda _: self.over.set())
         beating = asyncio.create_task(self._beat())
         try:
@@ -83,9 +84,8 @@ class Driver:
             if self.verdict and self.started:
                 # mpirun drops the output that it still holds when its last task ends, so node 0 stays
                 # until we hang up. If a node was lost, it is among those that we wait for.
-                patience = (
-                    _LOST if self.verdict.node_lost or self.verdict.halted_by == signal.SIGKILL else _PATIENCE
-                )
+                is_abrupt = self.verdict.node_lost or self.verdict.halted_by == signal.SIGKILL
+                patience = _LOST if is_abrupt else _PATIENCE
                 await self._linger(patience, transports, lambda: any(map(self._is_sound, self.missed)))
                 for line in self.lines:
                     self.lose(line, line.nodes, "its last output did not arrive")
@@ -93,18 +93,34 @@ class Driver:
                 line.hang_up()  # this ends an agent that never joined
             await self._linger(_LINGER, transports, lambda: any(map(self._may_speak, self.lines)))
         finally:
-            beating.cancel()
-            transports.cancel()
-            await asyncio.wait([transports])
+            await cancel(beating, transports)
         if not transports.cancelled():
             transports.result()
         return self._outcome()
 
     def connect(self, nodes: range, send: Callable[[bytes], object], hang_up: Callable[[], object]) -> Line:
         self.lines.append(line := Line(self, nodes, send, hang_up))
-        if self.backend.road.reaches_all:
+        if self.road.reaches_all:
             send(self.packed + (m.encode(self.meet) if self.meet else b""))
         return line
+
+    async def run_agents(
+        self,
+        nodes: range,
+        command: list[str],
+        env: Mapping[str, str] | None = None,
+        on_word: Callable[[Line, str], None] | None = None,
+    ) -> None:
+        """Run a command whose stdin and stdout lead to those agents."""
+        theirs, ours = os.pipe()
+        pipe = await process.open_pipe(ours)
+        line = self.connect(nodes, pipe.write, pipe.close)
+        line.on_word = on_word
+        try:
+            code = await process.run(command, theirs, line.decoders[1].feed, line.decoders[2].feed, self.valve, env)
+        finally:
+            pipe.close()
+        line.end(f"{os.path.basename(command[0])} {fate(code)}")
 
     def launch_variables(self) -> dict[str, str]:
         """The Launch, for a road on which only node 0 has stdin."""
@@ -115,9 +131,7 @@ class Driver:
     def request(self, message: m.Message) -> None:
         if isinstance(message, m.Halt) and (not self.started or 0 not in self.missed):
             if not self.started or message.signal == signal.SIGKILL:  # no rank is there to be gentle with
-                self.verdict = self.verdict or m.Finished(
-                    message.code, message.text, halted_by=message.signal
-                )
+                self.verdict = self.verdict or m.Finished(message.code, message.text, halted_by=message.signal)
                 self.over.set()
         elif 0 in self.missed:
             self._send(message, [line for line in self.lines if 0 in line.nodes])
@@ -183,9 +197,7 @@ class Driver:
             for node, trouble in self.troubles.items()
             if not (trouble.host and trouble.node_lost and 0 in self.troubles)
         }
-        outcome = self.verdict or next(
-            iter(troubles.values()), m.Finished(1, "the agents ended without a word.")
-        )
+        outcome = self.verdict or next(iter(troubles.values()), m.Finished(1, "the agents ended without a word."))
         if not troubles:
             return outcome
         told = fold_texts([(self.names[node], trouble.text) for node, trouble in sorted(troubles.items())])
@@ -224,10 +236,10 @@ class Driver:
             for line in self.lines:
                 for node in filter(self.missed.__contains__, line.nodes):
                     self.missed[node] += 1
-                    limit = _PATIENCE if node in self.greeted else self.launch.join_timeout - BEAT
-                    if self.missed[node] * BEAT >= limit:
-                        waited = _PATIENCE if node in self.greeted else self.launch.join_timeout
-                        self.lose(line, range(node, node + 1), f"no answer within {waited:g} s")
+                    # For a node that never came, we speak a beat before the coordinator: we know more.
+                    limit, lead = (_PATIENCE, 0) if node in self.greeted else (self.launch.join_timeout, 1)
+                    if (self.missed[node] + lead) * BEAT >= limit:
+                        self.lose(line, range(node, node + 1), f"no answer within {limit:g} s")
 
 
 def _cure(words: str) -> str:
@@ -236,7 +248,5 @@ def _cure(words: str) -> str:
     if "code 127" in words or "No such file" in words:
         return f"Every node needs {sys.executable}, with muster installed: use a shared folder, or the same path."
     if words.startswith("ssh") or "no answer" in words:
-        return (
-            "Check that `ssh HOST true` works without a prompt; --join-timeout allows a slow host more time."
-        )
+        return "Check that `ssh HOST true` works without a prompt; --join-timeout allows a slow host more time."
     return "The lines above are its own words."

@@ -6,31 +6,10 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping
 
-from muster.backends.driver import Driver, Line
 from muster.errors import MusterError
 from muster.node.forkserver import tree
 from muster.system.pipes import Reader, Valve
 from muster.system.waiting import in_thread
-from muster.words import fate
-
-
-async def run_agents(
-    driver: Driver,
-    nodes: range,
-    command: list[str],
-    env: Mapping[str, str] | None = None,
-    on_word: Callable[[Line, str], None] | None = None,
-) -> None:
-    """For a command whose stdin and stdout lead to those agents."""
-    theirs, ours = os.pipe()
-    pipe = await open_pipe(ours)
-    line = driver.connect(nodes, pipe.write, pipe.close)
-    line.on_word = on_word
-    try:
-        code = await run(command, theirs, line.decoders[1].feed, line.decoders[2].feed, driver.valve, env)
-    finally:
-        pipe.close()
-    line.end(f"{os.path.basename(command[0])} {fate(code)}")
 
 
 async def open_pipe(fd: int) -> asyncio.WriteTransport:
@@ -61,9 +40,7 @@ async def run(
             preexec_fn=lambda: _tie_to(driver),
         )
     except OSError as error:
-        raise MusterError(
-            f"cannot run {command[0]}: {error.strerror}. Install it, or use another --backend."
-        ) from None
+        raise MusterError(f"cannot run {command[0]}: {error.strerror}. Install it, or use another --backend.") from None
     finally:
         for fd in (stdin, their_out, their_err):
             os.close(fd)

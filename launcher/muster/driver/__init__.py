@@ -1,0 +1,1 @@
+"""The two ends of a driven job, and the road between them."""

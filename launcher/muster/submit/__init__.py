@@ -1,0 +1,20 @@
+"""`muster submit`: has a queue run `muster run` later, and follows the job."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+
+class Queue(Protocol):
+    """Made from a JobSpec and the options to pass on. Making one submits nothing."""
+
+    name: str
+    plan: Mapping[str, object]  # for --dry-run --json
+    by_hand: str  # the same submission, as a user would type it
+
+    def submit(self) -> str:
+        """Returns the job's id."""
+
+    def follow(self, job: str) -> int:
+        """Copies the job's output until it ends, and returns its exit code."""
+
+    def how_to_stop(self, job: str) -> str: ...
