@@ -7,6 +7,7 @@ from jit_support import Site, bare_venv, cudnn, toolkit
 
 from muster.jit import folders
 from muster.jit.cuda import Cuda
+from muster.system import files
 
 PROGRAM = "#include <cudnn.h>\nint main() { return CUDNN_MAJOR == 9 && cudnnGetVersion() == 9 ? 0 : 1; }\n"
 
@@ -104,7 +105,7 @@ def test_the_users_own_cudnn_wins_only_if_it_is_whole(site):
 def test_the_toolkit_that_matches_torch_is_preferred_to_the_first_on_the_path(site):
     other, matching = toolkit(site.folder / "cuda-11", 11080), toolkit(site.packages / "nvidia/cu12", 12040)
     cuda = Cuda(str(site.python), {"PATH": f"{other}/bin"})
-    assert cuda.toolkit in (str(matching), *map(str, folders.listing("/usr/local")))
+    assert cuda.toolkit in (str(matching), *map(str, files.listing("/usr/local")))
     assert "V12" in subprocess.check_output([f"{cuda.toolkit}/bin/nvcc", "--version"], text=True)
 
 

@@ -94,7 +94,9 @@ def test_imported_classes_and_the_accelerator_add_their_ops_unless_they_came_bui
     imports = ["deepspeed.ops.adam.FusedAdam", "deepspeed.ops.lion.FusedLion", "apex.optimizers.FusedLamb"]
     assert guessed(tmp_path, imports=imports) == ["fused_adam"]
     assert guessed(tmp_path, imports=imports, on_cpu=True) == ["deepspeed_shm_comm", "fused_adam"]
-    assert guessed(tmp_path, imports=["torch.utils.cpp_extension"], on_cpu=True) == []
+    assert guessed(tmp_path, imports=["torch.utils.cpp_extension", "deepspeed"], on_cpu=True) == []
+    (tmp_path / "train.py").write_text("import deepspeed\ndeepspeed.init_distributed()")
+    assert guessed(tmp_path, imports=["deepspeed"], on_cpu=True) == ["deepspeed_shm_comm"]
 
 
 def test_an_op_may_be_asked_for_by_any_of_its_names():

@@ -3,11 +3,8 @@
 import ast
 import graphlib
 import re
-import shlex
-import shutil
 import sys
 
-import pytest
 from harness import ROOT
 
 from muster.cli import COMMANDS, options
@@ -19,34 +16,15 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(page):
-    """From `muster` to the end of each line that has it; what stands before it is srun or mpirun."""
-    for block in blocks(page, "sh"):
-        for line in block.replace("\\\n", " ").splitlines():
-            words = shlex.split(line, comments=True)
-            if "muster" in words[:-1] and words[words.index("muster") + 1] in COMMANDS:
-                yield words[words.index("muster") + 1 :]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
-def test_the_commands_of_a_page_are_accepted(desk, page):
-    """Their hosts are made up, so jobs are only planned. Commands that would reach out are only parsed."""
-    shutil.copytree(ROOT / "examples", desk.folder / "examples")
-    desk.write("hosts", "gpu01 slots=4\ngpu02 slots=4")
-    desk.write("ds.json", "{}")
-    desk.run("run", "--nproc-per-node", 4, desk.write("train.py", ""))
-    for command, *rest in commands(page):
-        for script in (word for word in rest if word.endswith(".py") and not (desk.folder / word).exists()):
-            desk.write(script, "")
-        if command in ("run", "torchrun", "deepspeed", "submit") and not {"mpi", "ray", "--ray-address"} & set(rest):
-            desk.run(command, "--dry-run", *rest)
-        elif command in ("ps", "show", "logs"):
-            desk.run(command, *rest)
-        else:
-            flags = rest[: rest.index("--")] if "--" in rest else rest
-            flags = flags[: next((at for at, word in enumerate(flags) if word.endswith(".py")), None)]
-            known = desk.run(command, "--help").out
-            assert all(flag.partition("=")[0] in known for flag in flags if flag.startswith("--")), rest
+def test_every_command_in_the_manual_has_only_options_that_exist(desk):
+    """Also those in running text, which test_manual_commands.py does not type."""
+    text = "\n".join(page.read_text() for page in PAGES)
+    for command in COMMANDS:
+        lines = re.findall(rf"muster {command} (-.*?)(?: -- | -m |\.py|[`#|]|$)", text, re.MULTILINE)
+        flags = {flag for line in lines for flag in re.findall(r"(?<!\S)--[\w-]+", line)}
+        of_sbatch = {"--gpus-per-node", "--time"} if command == "submit" else set()
+        known = set(re.findall(r"--[\w-]+", desk.run(command, "--help").out))
+        assert flags <= known | of_sbatch and (flags or command != "run"), command
 
 
 def test_the_python_examples_run(desk):

@@ -13,7 +13,7 @@ import zipfile
 
 import psutil
 import pytest
-from harness import BIN, MUSTER, Cluster, until
+from harness import BIN, MUSTER, ROOT, Cluster, until
 
 HEAD, DASHBOARD = "10.77.0.1:6379", "http://node1:8265"
 ON_RAY = ("run", "--backend", "ray")
@@ -121,6 +121,22 @@ class Head:
 @pytest.fixture
 def head(desk, ray_cluster):
     return Head(desk, ray_cluster)
+
+
+def test_the_commands_of_the_manual_run(head):
+    """Their sizes are cut to this cluster's, and a stand-in takes verl's place."""
+    head.desk.write("train.py", "print('training')")
+    head.desk.write("verl/trainer/main_ppo.py", "import ray; ray.init(); print('training')")
+    text = (ROOT / "docs/ray.md").read_text().replace("//head:", "//node1:").replace(" ...", "")
+    text = text.replace("--nproc-per-node 8 --cpus-per-node 64", "--nproc-per-node 2 --cpus-per-node 4")
+    lines = re.findall(r"(?m)(?:^    |\| `)((?:muster|ray job) (?:run|submit|clean) [^`\n]*)", text)
+    assert len(lines) >= 12
+    for line in lines:
+        job = head.desk.spawn("sh", "-c", line, on=head.host, env={"HF_TOKEN": "x"}).wait(0)
+        if "submit" in line and "--wait" not in line and "ray job" not in line:
+            job = head.ray("job", "logs", "--address", DASHBOARD, "--follow", job.out.strip()).wait(0)
+        assert ("nothing to remove" if " clean " in line else "training") in job.out, job
+    head.assert_all_is_gone()
 
 
 def with_argument(word):

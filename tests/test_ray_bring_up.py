@@ -58,6 +58,7 @@ def test_a_cluster_comes_up_on_the_hosts_guarded_and_silent_and_goes_down_with_t
     assert (seen["host"], seen["addresses"]) == ("node2", ["10.77.0.2", "10.77.0.3"])
     assert seen["workers"] == [["node2", home, None, None], ["node3", home, None, None]]
     assert seen["resources"]["CPU"] == 2
+    assert json.loads(desk.run("show", "--json").out)["command"] == ["rl.py", "go"]
     assert "RANK" not in seen["environ"]
 
     address, token = seen["environ"]["RAY_ADDRESS"], seen["environ"]["RAY_AUTH_TOKEN"]

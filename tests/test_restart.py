@@ -36,7 +36,8 @@ def test_each_attempt_has_an_empty_store_even_on_a_fixed_port(desk):
     job = desk.run(
         *f"torchrun --nproc-per-node 3 --max-restarts 2 --master-port {(port := free_port())} job.py".split()
     )
-    assert job.lines == [f"{count} {port} 3" for count in (0, 0, 0, 1, 1, 1, 2, 2, 2)]
+    ours = [line for line in job.lines if line[:1].isdigit()]  # in some versions Gloo prints too
+    assert ours == [f"{count} {port} 3" for count in (0, 0, 0, 1, 1, 1, 2, 2, 2)]
 
 
 def test_nodes_share_one_count_of_restarts_whichever_of_them_fails(desk):

@@ -37,7 +37,8 @@ def test_arguments_reach_the_script_byte_for_byte(desk, how):
 
 
 def test_python_m_muster_is_the_same_command(desk):
-    assert desk.spawn(sys.executable, "-m", "muster", "run", desk.write("r.py", REPORT)).wait(0).reports
+    desk.write("argparse.py", "raise SystemExit('a file of the user stood in for a module')")
+    assert desk.spawn(sys.executable, "-m", "muster", "run", desk.write("own/r.py", REPORT)).wait(0).reports
 
 
 def test_another_interpreter_needs_no_muster_and_its_bin_comes_first(desk):

@@ -174,6 +174,7 @@ def test_a_script_that_uses_mpi4py_gets_the_job_as_its_world(desk, sh):
 
 
 def test_submit_passes_options_on_follows_the_output_and_returns_the_code(desk, login):
+    desk.write("argparse.py", "raise SystemExit('a file of the user stood in for a module')")
     script = desk.write("r.py", REPORT + "import time; time.sleep(0.5); sys.exit(3)")
     options = ["--backend", "slurm", "--nnodes", 1, "--time", 7, "--exclusive", "-p", "main", "--comment=a b"]
     plan = json.loads(desk.run("submit", *options, "--dry-run", "--json", script, on=login).out)

@@ -11,6 +11,7 @@ from harness import BIN
 from hypothesis import given
 from hypothesis import strategies as st
 from peers import PLACE, PROBE, seen
+from programs import SLEEP
 
 from muster.cli import torchrun_options
 from muster.errors import MusterError
@@ -102,6 +103,11 @@ def test_a_temporary_log_folder_stays_only_if_it_holds_something(desk):
     desk.write("x.py", "print(1)")
     env = {"TMPDIR": str(desk.folder)}
     desk.run("torchrun", "--nproc-per-node", 2, "x.py", env=env)
+    assert not list(desk.folder.glob("torchelastic_*"))
+    killed = desk.start("torchrun", "--nproc-per-node", 2, desk.write("sleep.py", SLEEP), env=env).wait_for("up", 2)
+    assert list(desk.folder.glob("torchelastic_*"))
+    killed.signal(signal.SIGKILL)
+    desk.assert_nothing_is_left()
     assert not list(desk.folder.glob("torchelastic_*"))
     desk.run("torchrun", "-r", 1, "x.py", env=env)
     assert [path.read_text() for path in desk.folder.glob("torchelastic_*/*/attempt_0/0/stdout.log")] == ["1\n"]

@@ -26,7 +26,7 @@ def launchers(ranks: int, script: str) -> dict[str, str]:
     return {
         "muster run": f"muster run --nproc-per-node {ranks} {script}",
         "muster torchrun": f"muster torchrun --nproc-per-node {ranks} {script}",
-        "muster deepspeed": f"muster deepspeed --num_gpus {ranks} --no-prebuild {script}",
+        "muster deepspeed": f"muster deepspeed --num_gpus {ranks} {script}",
         "torchrun": f"torchrun --nproc-per-node {ranks} {script}",
         "shell loop": loop,
         "torchrun, fork mode": f"torchrun --nproc-per-node {ranks} --run-path --start-method fork {script}",

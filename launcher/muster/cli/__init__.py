@@ -29,8 +29,8 @@ COMMANDS = {
 }
 
 
-def main(argv: list[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+def main(*argv: str) -> int:
+    command, *rest = argv or sys.argv[1:] or ["--help"]
     try:
         if command in ("-h", "--help", "help"):
             print(_help())

@@ -7,6 +7,7 @@ import sys
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.job.environment import SHIM_MARK
+from muster.job.errand import python_calling
 from muster.system import files
 
 PEERS = ("torchrun", "deepspeed")
@@ -29,7 +30,7 @@ def main(argv: list[str]) -> int:
             raise MusterError(f"{folder} already holds {min(held)}. Give the shims a folder of their own.")
         files.replace(os.path.join(folder, SHIM_MARK), "", 0o666)
         for peer in PEERS:
-            command = shlex.join([sys.executable, "-m", "muster", peer])
+            command = shlex.join([*python_calling(sys.executable, "muster.cli"), peer])
             files.replace(os.path.join(folder, peer), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
     except OSError as error:
         raise MusterError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None

@@ -11,6 +11,7 @@ from muster.errors import MusterError
 from muster.jit.checks import pip_install
 from muster.job.spec import JobSpec
 from muster.job.textfile import read_text
+from muster.system import files
 
 # Classes and builders whose op cannot be told from their name alone.
 _OPS = {
@@ -58,7 +59,9 @@ def wanted(
 
     configs = list(configs_in(spec))
     guessed = [*imported_ops(imports), *(op for config in configs for op in configured_ops(config))]
-    if on_cpu and (configs or "deepspeed" in {name.partition(".")[0] for name in imports}):
+    # An import alone says little: many programs can use DeepSpeed, and mostly do not.
+    script = os.path.join(spec.cwd, spec.command[0])
+    if on_cpu and (configs or guessed or (os.path.isfile(script) and "deepspeed.init" in files.read(script, 1 << 20))):
         guessed.insert(0, "deepspeed_shm_comm")  # any init_distributed loads it
     names |= {op for op, installed in facts["deepspeed"].get("installed_ops", {}).items() if installed}
     ops = [op for op in dict.fromkeys(asked + guessed) if op not in names]

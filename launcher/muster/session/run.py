@@ -11,6 +11,7 @@ from muster.control import messages as m
 from muster.errors import MusterError, say
 from muster.front.console import terminals
 from muster.front.front import Front
+from muster.job.errand import python_calling
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.session import tasks
@@ -92,7 +93,7 @@ async def _drive(launch: Launch, way: Way, front: Front) -> m.Finished:
 
 def _enter_wrapper(spec: JobSpec) -> None:
     """Type the same command again, inside the wrapper."""
-    command = [*spec.wrapper, spec.python, "-m", "muster", *sys.argv[1:]]
+    command = [*spec.wrapper, *python_calling(spec.python, "muster.cli"), *sys.argv[1:]]
     try:
         os.execvpe(command[0], command, {**os.environ, "MUSTER_WRAPPED": "1"})
     except OSError as error:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import chain
 
 from muster.errors import MusterError, say
+from muster.job.errand import python_calling
 from muster.job.spec import JobSpec
 from muster.submit import Queue
 from muster.words import signal_name
@@ -25,7 +26,8 @@ class SlurmQueue(Queue):
     def __init__(self, spec: JobSpec, options: list[list[str]]) -> None:
         # sbatch's options go on its command line, where no quoting rule of its own applies. The last one wins.
         self._command = ["sbatch", *_defaults(spec), *spec.sbatch, "--parsable"]
-        run = [sys.executable, "-m", "muster", "run", "--backend", "slurm", *chain(*options), "--", *spec.command]
+        muster = python_calling(sys.executable, "muster.cli")
+        run = [*muster, "run", "--backend", "slurm", *chain(*options), "--", *spec.command]
         self._script = f"#!/bin/sh\nexec {shlex.join(run)}\n"
         self.plan = {"command": self._command, "script": self._script}
         self.by_hand = f"{shlex.join(self._command)} <<'END'\n{self._script}END"
