@@ -94,6 +94,7 @@ SHAPES = {
         },
         True,
     ),
+    "an import that extends sys.path": ({"t.py": "import sys, torch.utils.cpp_extension\nprint(sys.path)"}, True),
     "data loaders": ({"t.py": LOADER}, True),
     "stores of its own": ({"t.py": OWN_STORES}, True),
     "a vendored torch": ({"t.py": "import torch; print(torch.WHOSE)", "torch/__init__.py": "WHOSE = 'mine'"}, False),

@@ -133,6 +133,7 @@ def _watching(imported: Imported, unknown: set[str]) -> Iterator[None]:
     if _NVML_CHECK not in imported.before and "deepspeed" not in set(sys.modules) - modules:  # which sets it
         os.environ.pop(_NVML_CHECK, None)
     imported.after = dict(os.environ)
+    imported.folders = [folder for folder in sys.path if folder not in imported.path]
     imported.filters = [each for each in warnings.filters if each not in filters]
     imported.modules = set(sys.modules) - modules
 

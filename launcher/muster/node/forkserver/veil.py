@@ -33,6 +33,7 @@ class Imported:
         self.before = self.after = dict(os.environ)
         self.path, self.cpus = list(sys.path), os.sched_getaffinity(0)
         self.streams = sys.stdout, sys.stderr
+        self.folders: list[str] = []  # that it added to sys.path, as setuptools does for what it vendors
         self.reads: set[str] = set()
         self.modules: set[str] = set()
         self.output: dict[int, bytes] = {}
@@ -70,6 +71,7 @@ class Imported:
             return
         self.redone = True
         replace_environment(self.before, self.after)
+        sys.path += [folder for folder in self.folders if folder not in sys.path]
         warnings.filters[:0] = self.filters  # type: ignore[index]
         for warning in self.warnings:
             warnings.warn_explicit(*warning)
