@@ -89,8 +89,8 @@ SHAPES = {
     ),
     "a process group that outlives its destruction": (
         {
-            "t.py": "import weakref, torch, torch.distributed as dist\ndist.init_process_group('gloo')\ngroup = weakref.ref(dist.group.WORLD)\n"
-            "torch.optim.SGD([torch.ones(1, requires_grad=True)])\ndist.destroy_process_group()\nprint(group() is None)"
+            "t.py": "import weakref, torch, torch.distributed as dist\ntorch.manual_seed(1)\ndist.init_process_group('gloo')\ngroup = weakref.ref(dist.group.WORLD)\n"
+            "torch.optim.SGD([torch.ones(1, requires_grad=True)])\ndist.destroy_process_group()\nprint(group() is None, torch.manual_seed is torch.random.manual_seed)"
         },
         True,
     ),

@@ -109,12 +109,15 @@ class Veil:
                 self.imports.setdefault(package, []).append(imported)
 
     def draw(self) -> None:
-        self.torch, self.numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
+        self.torch: Any = sys.modules.get("torch")
+        self.numpy_random = sys.modules.get("numpy.random")
         if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
             store.hasten(rendezvous)
         if packages.LAZY in self.imports:
             self.hidden[packages.LAZY] = {packages.LAZY: sys.modules.pop(packages.LAZY)}
-            delattr(self.torch, packages.LAZY.partition(".")[2])
+            del self.torch._dynamo
+            # It also wraps manual_seed in a function that would import it, long before a cold rank does.
+            self.wrapped_seed, self.torch.manual_seed = self.torch.manual_seed, self.torch.random.manual_seed
         for name in list(sys.modules):
             if (package := name.partition(".")[0]) in self.imports:
                 self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
@@ -153,6 +156,8 @@ class Veil:
             if package in (imported.package, imported.module):
                 imported.redo()
         sys.modules.update(self.hidden.pop(package))
+        if package == packages.LAZY and self.torch.manual_seed is self.torch.random.manual_seed:
+            self.torch.manual_seed = self.wrapped_seed
         if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
             # Imported after init_process_group, torch._dynamo keeps the group alive in default arguments.
             # Scripts lean on that: were a DDP model its last owner, Gloo's destructor could deadlock on the GIL.
