@@ -190,6 +190,19 @@ def test_the_safety_net_catches_what_the_scan_cannot_see_and_remembers(desk):
     assert "the script sets OMP_NUM_THREADS" in desk.run("run", "--dry-run", "t.py").out
 
 
+@pytest.mark.parametrize("set_up", ["config.dictConfig({'version': 1})", "setLoggerClass(Loud)"])
+def test_the_safety_net_catches_a_library_that_configures_logging_ahead_of_torch(desk, set_up):
+    library = f"import logging.config\nclass Loud(logging.Logger): pass\nlogging.{set_up}"
+    desk.write("site-packages/library.py", library)
+    desk.write(
+        "t.py",
+        "import library, torch\nlog = torch.distributed.distributed_c10d.logger\nprint(log.disabled, type(log))",
+    )
+    env = {"PYTHONPATH": str(desk.folder / "site-packages")}
+    warm, cold = (desk.run("run", *more, "t.py", env=env) for more in ([], ["--cold"]))
+    assert warm.out == cold.out and "configures logging" in warm.err
+
+
 def test_a_node_that_is_still_importing_obeys_the_safety_net_of_another(desk, cluster):
     script = "import os, time\ntime.sleep(0.5 * int(os.environ['RANK']))\nexec(\"os.environ['OMP_NUM_THREADS'] = '2'\")\n"
     job = desk.run("run", "--hosts", "node[1-2]", desk.write("t.py", script + THREADS), on=cluster["node1"])

@@ -111,6 +111,9 @@ class Veil:
     def draw(self) -> None:
         self.torch: Any = sys.modules.get("torch")
         self.numpy_random = sys.modules.get("numpy.random")
+        # Libraries are not scanned. What one does to the loggers of the hidden packages, it does to this one.
+        self.logging = sys.modules.get("logging")
+        self.canary: Any = self.logging and self.logging.getLogger("muster_canary")
         if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
             store.hasten(rendezvous)
         if packages.LAZY in self.imports:
@@ -149,6 +152,9 @@ class Veil:
     def reveal(self, package: str) -> None:
         if package not in self.hidden:
             return
+        if package != "numpy" and self.logging:
+            if self.canary.disabled or type(self.canary) is not self.logging.getLoggerClass():
+                self._rewind(package, "the script configures logging before importing it")
         imports = self.imports[package]
         for imported in imports:
             if imported.checked and (why := imported.difference(package)):
