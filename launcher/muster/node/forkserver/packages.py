@@ -52,13 +52,15 @@ def names_in(folder: str) -> set[str]:
     }
 
 
-def needs_torch(name: str, origin: str) -> bool:
-    """Whether the installed package at `origin` cannot do without torch, as Lightning and timm cannot."""
-    site = os.path.dirname(os.path.dirname(origin))
+def needs_torch(name: str, site: str) -> bool:
+    """Whether the package in the folder `site` requires torch, or torchvision and the like."""
     with suppress(OSError):
         for entry in os.listdir(site):
-            if entry.lower().startswith(f"{name.lower()}-") and entry.endswith(".dist-info"):
+            # olmo_core comes from ai2_olmo_core, and open_clip from open_clip_torch.
+            if entry.endswith(".dist-info") and f"_{name.lower()}_" in f"_{entry.lower().replace('-', '_')}":
                 with open(os.path.join(site, entry, "METADATA"), "rb") as file:
-                    needs = [line[15:] for line in file if line.startswith(b"Requires-Dist: torch")]
-                return any(not need[5:6].isalpha() and b"extra" not in need for need in needs)
+                    if any(
+                        line.startswith(b"Requires-Dist: torch") and b"extra" not in line for line in file
+                    ):
+                        return True
     return False

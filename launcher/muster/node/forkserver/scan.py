@@ -62,8 +62,8 @@ class Scan:
         else:
             path = os.path.join(target, "__main__.py") if is_archive(target) else target
             self._read_file(os.path.join(os.getcwd(), path), "", main=True)
-        if "torch" in self.imports and not self._stopped:  # even if only inside main()
-            self._add_import("torch")
+        for module in self.imports:  # even if only inside main()
+            self._add_torch_for(module)
         for module in asked:
             if module != packages.LAZY:
                 self._add_import(module)
@@ -97,7 +97,7 @@ class Scan:
             for node in statements(body):
                 self._index(node, names)
             if main and "mpi4py" in self.imports - known:
-                self.uses_mpi = any(self._locate("mpi4py"))
+                self.uses_mpi = bool(self._place("mpi4py"))
             self._read_block(body, names, package, main)
         except (OSError, SyntaxError, ValueError, RecursionError):
             self._stop(f"{path} cannot be read as Python")
@@ -194,9 +194,7 @@ class Scan:
         top = module.partition(".")[0]
         if top in sys.stdlib_module_names and not self.shadows(top):
             return
-        origin, folders = self._locate(top)
-        place = origin or next(iter(folders), None)
-        if place is None:
+        if not (place := self._place(top)):
             return
         self.uses_mpi |= top == "mpi4py"
         if top == self._main_package or not packages.is_installed(place):
@@ -207,13 +205,21 @@ class Scan:
                 if origin and origin.endswith(".py"):
                     is_main = main and name == module and not folders
                     self._read_file(origin, name if folders else name.rpartition(".")[0], is_main)
-        elif not self._stopped:
-            if top in packages.LISTED and self._add_import(module, members):
-                return
-            if "torch" not in self.preloads and (
-                top in packages.LISTED[1:] or packages.needs_torch(top, place)
-            ):
+        elif self._stopped or top not in packages.LISTED or not self._add_import(module, members):
+            self._add_torch_for(top)
+
+    def _add_torch_for(self, name: str) -> None:
+        """Preload torch alone, if this names a library that stands on it."""
+        if self._stopped or "." in name or name in sys.stdlib_module_names or "torch" in self.preloads:
+            return
+        if (place := self._place(name)) and packages.is_installed(place):
+            if name in packages.LISTED[1:] or packages.needs_torch(name, os.path.dirname(place)):
                 self._add_import("torch")
+
+    def _place(self, name: str) -> str | None:
+        """A package's folder, or a module's file."""
+        origin, folders = self._locate(name)
+        return next(iter(folders), origin)
 
     def _locate(self, name: str) -> tuple[str | None, list[str]]:
         """A module's file and the folders of its submodules, found without importing its parents."""
