@@ -22,7 +22,8 @@ _HAZARDS = {
     "sys.setdlopenflags": "changes how libraries are loaded",
     "ctypes.CDLL": "loads a library",
     "ctypes.cdll": "loads a library",
-    "logging.config": "configures the loggers that exist so far",
+    "logging.config.dictConfig": "configures the loggers that exist so far",
+    "logging.config.fileConfig": "configures the loggers that exist so far",
     "logging.setLoggerClass": "changes what loggers are",
 }
 _PURE: dict[str, Any] = {
@@ -41,6 +42,7 @@ class Names:
     def __init__(self, path: str) -> None:
         self.imported: dict[str, str] = {}
         self.values: dict[str, Any] = {"__file__": path}
+        self._harmless: set[ast.AST] = set()
 
     def note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -126,7 +128,9 @@ class Names:
                     return f"patches {name}"
             case ast.Attribute(attr="cpu_affinity"):
                 return _HAZARDS["os.sched_setaffinity"]
-            case ast.Attribute() | ast.Name():
+            case ast.Subscript(owner, ast.Name("__name__")):  # how a package makes itself lazy
+                self._harmless.add(owner)
+            case ast.Attribute() | ast.Name() if node not in self._harmless:
                 return _HAZARDS.get(self.dotted(node))
             case ast.Call(function, [first, *_]):
                 name = self.dotted(function)
@@ -134,8 +138,6 @@ class Names:
                     return f"patches {self.dotted(first)}"
                 if name == "logging.getLogger" and (self.text(first) or "").partition(".")[0] in LISTED:
                     return f"sets up the logger {self.text(first)}"
-                if name.startswith("logging.config."):
-                    return _HAZARDS["logging.config"]
             case ast.Import() | ast.ImportFrom():
                 for module in modules_of(node):
                     if module.partition(".")[0] in MUST_COME_FIRST:
