@@ -109,8 +109,7 @@ class Veil:
                 self.imports.setdefault(package, []).append(imported)
 
     def draw(self) -> None:
-        self.torch: Any = sys.modules.get("torch")
-        self.numpy_random = sys.modules.get("numpy.random")
+        self.torch, self.numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
         # Libraries are not scanned. What one does to the loggers of the hidden packages, it does to this one.
         self.logging = sys.modules.get("logging")
         self.canary: Any = self.logging and self.logging.getLogger("muster_canary")
@@ -118,9 +117,10 @@ class Veil:
             store.hasten(rendezvous)
         if packages.LAZY in self.imports:
             self.hidden[packages.LAZY] = {packages.LAZY: sys.modules.pop(packages.LAZY)}
-            del self.torch._dynamo
+            torch: Any = self.torch
+            del torch._dynamo
             # It also wraps manual_seed in a function that would import it, long before a cold rank does.
-            self.wrapped_seed, self.torch.manual_seed = self.torch.manual_seed, self.torch.random.manual_seed
+            self.wrapped_seed, torch.manual_seed = torch.manual_seed, torch.random.manual_seed
         for name in list(sys.modules):
             if (package := name.partition(".")[0]) in self.imports:
                 self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
@@ -162,8 +162,9 @@ class Veil:
             if package in (imported.package, imported.module):
                 imported.redo()
         sys.modules.update(self.hidden.pop(package))
-        if package == packages.LAZY and self.torch.manual_seed is self.torch.random.manual_seed:
-            self.torch.manual_seed = self.wrapped_seed
+        torch: Any = self.torch
+        if package == packages.LAZY and torch.manual_seed is torch.random.manual_seed:
+            torch.manual_seed = self.wrapped_seed
         if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
             # Imported after init_process_group, torch._dynamo keeps the group alive in default arguments.
             # Scripts lean on that: were a DDP model its last owner, Gloo's destructor could deadlock on the GIL.
