@@ -250,14 +250,15 @@ def test_an_import_that_trips_a_wire_is_left_to_the_ranks(desk, source, reason):
     assert reason in plan["not_preloaded"][0] if reason else plan["preload"] == ["library"]
 
 
-def plan_for(desk, script, **files):
+def plan_for(desk, command, files):
     from muster.node.forkserver.scan import Scan
 
     for name, text in files.items():
-        desk.write(name.replace("__", "/", 1) + ".py" if "__" in name[1:] else f"{name}.py", text)
-    return Scan([str(desk.folder), *sys.path[1:]], {}).read(
-        "script", str(desk.folder / desk.write("t.py", script)), []
-    )
+        desk.write(name, text)
+    scan = Scan([str(desk.folder), str(desk.folder / "site-packages"), *sys.path[1:]], {})
+    if command.startswith("-m "):
+        return scan.read("module", command[3:], [])
+    return scan.read("script", str(desk.folder / command), [])
 
 
 @pytest.mark.parametrize(
@@ -278,28 +279,88 @@ def plan_for(desk, script, **files):
 )
 def test_the_scan_stops_where_it_is_in_doubt_and_says_why(desk, first, why):
     tools = "import os\ndef deep(): os.putenv('A', 'b')\nclass Setup:\n    def __init__(self): deep()"
-    scan = plan_for(desk, f"{first}\nimport torch", tools=tools)
+    scan = plan_for(desk, "t.py", {"t.py": f"{first}\nimport torch", "tools.py": tools})
     assert "torch" not in scan.preloads and why in scan.notes[0] and "t.py, line " in scan.notes[0]
 
 
-# How well-known training programs begin, in our own words: their shapes, not their text.
+def library(package, distribution):
+    return {
+        f"site-packages/{package}/__init__.py": "",
+        f"site-packages/{distribution}-1.0.dist-info/METADATA": "Requires-Dist: torch>=2",
+    }
+
+
+LAZY_PACKAGE = "import sys, typing\nif typing.TYPE_CHECKING:\n    from .fit import Fit\nelse:\n    sys.modules[__name__] = Lazy()"
+
+# How the programs of docs/warm-start.md begin, in our own words: their shapes, not their text.
+# name: (command, files, whether torch is preloaded, where the scan stops)
 PROGRAMS = {
-    "nanoGPT": "import os, time\nfrom contextlib import nullcontext\nimport numpy as np\nimport torch\nfrom tools import GPT",
-    "modded-nanogpt": "import os, sys\nwith open(sys.argv[0]) as f: code = f.read()\nos.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'\nimport torch",
-    "Megatron-LM": "import time\n_START = time.time()\nimport os, warnings\nrank = int(os.environ.get('RANK', 0))\nif rank != 0:\n    warnings.filterwarnings('ignore')\nimport torch",
-    "torchtitan": "import importlib, os\nfrom typing import Any\nimport torch\nfrom torch.distributed.elastic.multiprocessing.errors import record",
-    "LLaMA-Factory": "def launch(): pass\nif __name__ == '__main__':\n    from tools import run_exp\n    run_exp()",
-    "Lightning": "import lightning as L\nclass Model(L.LightningModule): pass",
-    "transformers' run_clm": "import logging, os\nfrom dataclasses import dataclass\nimport datasets\nimport torch\nfrom transformers import Trainer",
-    "DeepSpeed-Chat": "import sys, os\nsys.path.append(os.path.abspath(os.path.join(os.path.dirname(__file__), os.path.pardir)))\nimport deepspeed",
-    "GPT-NeoX": "def main():\n    import torch\nif __name__ == '__main__':\n    main()",
-    "verl's SFT trainer": "import os\nos.environ['NCCL_DEBUG'] = 'WARN'\nos.environ['TOKENIZERS_PARALLELISM'] = 'true'\nimport hydra\nimport torch",
+    "Megatron-LM": ("t.py", {
+        "t.py": "import time\nBEGUN = time.time()\nimport os, warnings\nif int(os.environ.get('RANK', 0)):\n    warnings.simplefilter('ignore')\n"
+        "import torch\nfrom namespace.core import layers",
+        "namespace/core/__init__.py": "#" * 2_000_000,
+    }, True, "over 1.5 MB"),
+    "torchtitan": ("-m own.train", {
+        "own/__init__.py": "try:\n    VERSION = look_up()\nexcept Exception:\n    VERSION = None",
+        "own/train.py": "import torch\nfrom torch.distributed.elastic.multiprocessing.errors import record\nfrom own.loop import Loop",
+        "own/loop.py": "#" * 2_000_000,
+    }, True, "over 1.5 MB"),
+    "nanoGPT": ("t.py", {
+        "t.py": "import numpy as np, torch\nfrom net import Net\nexec(open('options.py').read())\ntorch.backends.cudnn.allow_tf32 = True",
+        "net.py": "import torch.nn as nn",
+    }, True, None),
+    "LLaMA-Factory": ("t.py", {
+        "t.py": "if __name__ == '__main__':\n    from own.tune import run\n    run()",
+        "own/tune.py": "import torch\nfrom transformers import TrainerCallback\nfrom . import compatibility",
+        "own/compatibility.py": "import transformers.utils.import_utils as theirs\nif is_new(): theirs.check = ours",
+    }, True, "patches transformers"),
+    "LitGPT": ("-m own", {
+        "own/__init__.py": "import logging\nfrom own.api import Model\nlogging.getLogger('torch._dynamo').disabled = True",
+        "own/api.py": "import lightning as L, torch",
+        "own/__main__.py": "import torch",
+    }, True, "sets up the logger"),
+    "torchtune": ("t.py", {
+        "t.py": "import torch\nfrom own import config",
+        "own/__init__.py": "import os\ntry:\n    import speed_up\n    if 'HF_FAST' not in os.environ: os.environ['HF_FAST'] = '1'\nexcept ImportError:\n    pass",
+    }, True, None),
+    "TRL": ("-m own.sft", {
+        "site-packages/own/__init__.py": LAZY_PACKAGE,
+        "site-packages/own/sft.py": "def main():\n    import transformers\n    from own import Fit\nif __name__ == '__main__':\n    main()",
+    }, True, None),
+    "transformers' run_clm": ("t.py", {
+        "t.py": "import datasets, torch, transformers\nfrom transformers import Trainer\nfrom transformers.utils import check_min_version\ncheck_min_version('4')",
+    }, True, None),
+    "DeepSpeed-Chat": ("t.py", {
+        "t.py": "import os, sys, torch\nfrom transformers import get_scheduler\nimport deepspeed\n"
+        "sys.path.append(os.path.join(os.path.dirname(__file__), os.path.pardir))",
+    }, True, None),
+    "timm": ("t.py", {
+        "t.py": "import torch\nfrom own import *",
+        "own/__init__.py": "import sys\ndef register(net): return sys.modules[net.__module__]\n@register\ndef small(): pass",
+    }, True, "sys.modules"),
+    "OpenCLIP": ("-m own.main", {
+        "own/main.py": "import numpy as np, torch\ntry:\n    import tracker\nexcept ImportError:\n    tracker = None",
+    }, True, None),
+    "OLMo-core": ("t.py", {"t.py": "from lab_core.train import Fit", **library("lab_core", "maker_lab_core")}, True, None),
+    "verl": ("-m own.sft", {
+        "own/__init__.py": "import os\nos.environ.setdefault('RAY_SWITCH', '0')\nfrom .batch import Batch\nif on_npu:\n    import torch\n    torch.nested.nested_tensor = ours",
+        "own/batch.py": "import numpy as np, torch",
+        "own/sft.py": "import os\nos.environ['NCCL_DEBUG'] = 'WARN'\nimport torch",
+    }, True, "patches torch"),
+    "axolotl": ("-m own.train", {
+        "own/__init__.py": "from logging.config import dictConfig\ndef set_up(): dictConfig(LOGS)\nset_up()",
+        "own/train.py": "def main():\n    import torch",
+    }, False, "loggers"),
+    "ms-swift": ("t.py", {
+        "t.py": "def choose():\n    if wanted(): import unsloth\nif __name__ == '__main__':\n    choose()\n    from lab import fit",
+        **library("lab", "ms_lab"),
+    }, False, "must come first"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_torch_is_preloaded_for_the_import_patterns_of_well_known_programs(desk, program):
-    scan = plan_for(
-        desk, PROGRAMS[program], tools="from typing import TYPE_CHECKING\nimport torch.distributed as dist"
-    )
-    assert {"torch", "torch.distributed", "deepspeed"} & set(scan.preloads) and not scan.notes
+def test_torch_is_preloaded_for_well_known_programs_unless_they_rule_it_out(desk, program):
+    command, files, warm, why = PROGRAMS[program]
+    scan = plan_for(desk, command, files)
+    assert ("torch" in scan.preloads) == warm
+    assert why in scan.notes[0] if why else not scan.notes
