@@ -33,6 +33,7 @@ class Imported:
         self.before = self.after = dict(os.environ)
         self.path, self.cpus = list(sys.path), os.sched_getaffinity(0)
         self.streams = sys.stdout, sys.stderr
+        self.folders: list[str] = []  # that it added to sys.path, as setuptools does for what it vendors
         self.reads: set[str] = set()
         self.modules: set[str] = set()
         self.output: dict[int, bytes] = {}
@@ -70,6 +71,7 @@ class Imported:
             return
         self.redone = True
         replace_environment(self.before, self.after)
+        sys.path += [folder for folder in self.folders if folder not in sys.path]
         warnings.filters[:0] = self.filters  # type: ignore[index]
         for warning in self.warnings:
             warnings.warn_explicit(*warning)
@@ -108,11 +110,17 @@ class Veil:
 
     def draw(self) -> None:
         self.torch, self.numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
+        # Libraries are not scanned. What one does to the loggers of the hidden packages, it does to this one.
+        self.logging = sys.modules.get("logging")
+        self.canary: Any = self.logging and self.logging.getLogger("muster_canary")
         if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
             store.hasten(rendezvous)
         if packages.LAZY in self.imports:
             self.hidden[packages.LAZY] = {packages.LAZY: sys.modules.pop(packages.LAZY)}
-            delattr(self.torch, packages.LAZY.partition(".")[2])
+            torch: Any = self.torch
+            del torch._dynamo
+            # It also wraps manual_seed in a function that would import it, long before a cold rank does.
+            self.wrapped_seed, torch.manual_seed = torch.manual_seed, torch.random.manual_seed
         for name in list(sys.modules):
             if (package := name.partition(".")[0]) in self.imports:
                 self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
@@ -144,6 +152,9 @@ class Veil:
     def reveal(self, package: str) -> None:
         if package not in self.hidden:
             return
+        if package != "numpy" and self.logging:
+            if self.canary.disabled or type(self.canary) is not self.logging.getLoggerClass():
+                self._rewind(package, "the script configures logging before importing it")
         imports = self.imports[package]
         for imported in imports:
             if imported.checked and (why := imported.difference(package)):
@@ -151,6 +162,9 @@ class Veil:
             if package in (imported.package, imported.module):
                 imported.redo()
         sys.modules.update(self.hidden.pop(package))
+        torch: Any = self.torch
+        if package == packages.LAZY and torch.manual_seed is torch.random.manual_seed:
+            torch.manual_seed = self.wrapped_seed
         if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
             # Imported after init_process_group, torch._dynamo keeps the group alive in default arguments.
             # Scripts lean on that: were a DDP model its last owner, Gloo's destructor could deadlock on the GIL.
