@@ -15,8 +15,7 @@ def assert_one_world(job):
 
 
 @pytest.mark.parametrize(
-    "script",
-    ["test_script", *(pytest.param(name, marks=pytest.mark.slow) for name in ("test_ops", "test_sync"))],
+    "script", ["test_script", *(pytest.param(name, marks=pytest.mark.slow) for name in ("test_ops", "test_sync"))]
 )
 def test_accelerates_own_scripts_pass_as_one_world(desk, script):
     desk.write(
@@ -32,12 +31,8 @@ def test_accelerates_own_scripts_pass_as_one_world(desk, script):
         """,
     )
     env = ON_CPU | {"PYTHONPATH": str(desk.folder / "site")}
-    job = desk.run(
-        "torchrun", "--nproc-per-node", 2, "-m", f"accelerate.test_utils.scripts.{script}", env=env
-    )
-    assert [line for line in job.lines if "in the end" in line] == [
-        f"in the end MULTI_CPU {n} 2" for n in "01"
-    ]
+    job = desk.run("torchrun", "--nproc-per-node", 2, "-m", f"accelerate.test_utils.scripts.{script}", env=env)
+    assert [line for line in job.lines if "in the end" in line] == [f"in the end MULTI_CPU {n} 2" for n in "01"]
 
 
 def test_hugging_face_trainer_takes_deepspeeds_local_rank_and_trains_as_one_world(desk):
@@ -95,9 +90,7 @@ def test_lightning_trains_as_one_world_over_two_hosts(desk, cluster):
         print(json.dumps({**place, "samples": model.samples, "before": before, "after": model.layer.weight.item()}))
         """,
     )
-    assert_one_world(
-        desk.run("torchrun", "--hosts", "node[1-2]", "train.py", on=cluster["node1"], timeout=220)
-    )
+    assert_one_world(desk.run("torchrun", "--hosts", "node[1-2]", "train.py", on=cluster["node1"], timeout=220))
 
 
 def test_fsdp2_shards_a_model_over_one_world(desk):

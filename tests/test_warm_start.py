@@ -162,9 +162,7 @@ def test_a_rank_starts_as_python_would(desk, how):
 @pytest.mark.parametrize("script", ["def f():\n    raise OSError('no')\nf()", "x = (", "import nowhere"])
 def test_a_traceback_is_pythons_own(desk, script):
     name = desk.write("t.py", script)
-    assert desk.run("run", "--quiet", name, code=1).err.startswith(
-        desk.spawn(sys.executable, name).wait(1).err
-    )
+    assert desk.run("run", "--quiet", name, code=1).err.startswith(desk.spawn(sys.executable, name).wait(1).err)
 
 
 def test_unseeded_random_numbers_differ_between_ranks_and_attempts(desk):
@@ -175,9 +173,7 @@ def test_unseeded_random_numbers_differ_between_ranks_and_attempts(desk):
         time.sleep(0.01)
     os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     """
-    desk.run(
-        "run", "--nproc-per-node", 2, "--max-restarts", 1, desk.write("t.py", WARM + textwrap.dedent(script))
-    )
+    desk.run("run", "--nproc-per-node", 2, "--max-restarts", 1, desk.write("t.py", WARM + textwrap.dedent(script)))
     assert was_warm(desk) and len(set((desk.folder / "drawn").read_text().split())) == 12
 
 
@@ -195,8 +191,7 @@ def test_the_safety_net_catches_a_library_that_configures_logging_ahead_of_torch
     library = f"import logging.config\nclass Loud(logging.Logger): pass\nlogging.{set_up}"
     desk.write("site-packages/library.py", library)
     desk.write(
-        "t.py",
-        "import library, torch\nlog = torch.distributed.distributed_c10d.logger\nprint(log.disabled, type(log))",
+        "t.py", "import library, torch\nlog = torch.distributed.distributed_c10d.logger\nprint(log.disabled, type(log))"
     )
     env = {"PYTHONPATH": str(desk.folder / "site-packages")}
     warm, cold = (desk.run("run", *more, "t.py", env=env) for more in ([], ["--cold"]))
@@ -204,7 +199,9 @@ def test_the_safety_net_catches_a_library_that_configures_logging_ahead_of_torch
 
 
 def test_a_node_that_is_still_importing_obeys_the_safety_net_of_another(desk, cluster):
-    script = "import os, time\ntime.sleep(0.5 * int(os.environ['RANK']))\nexec(\"os.environ['OMP_NUM_THREADS'] = '2'\")\n"
+    script = (
+        "import os, time\ntime.sleep(0.5 * int(os.environ['RANK']))\nexec(\"os.environ['OMP_NUM_THREADS'] = '2'\")\n"
+    )
     job = desk.run("run", "--hosts", "node[1-2]", desk.write("t.py", script + THREADS), on=cluster["node1"])
     assert job.lines == ["2 2"] * 2 and job.err.count("muster: starting again") == 1
 
@@ -290,7 +287,9 @@ def library(package, distribution):
     }
 
 
-LAZY_PACKAGE = "import sys, typing\nif typing.TYPE_CHECKING:\n    from .fit import Fit\nelse:\n    sys.modules[__name__] = Lazy()"
+LAZY_PACKAGE = (
+    "import sys, typing\nif typing.TYPE_CHECKING:\n    from .fit import Fit\nelse:\n    sys.modules[__name__] = Lazy()"
+)
 
 # How the programs of docs/warm-start.md begin, in our own words: their shapes, not their text.
 # name: (command, files, whether torch is preloaded, where the scan stops)

@@ -25,17 +25,13 @@ _READ_LATER = ("TORCH_NCCL_", "TORCH_EXTENSIONS_DIR", "TORCH_CUDA_ARCH_LIST", "T
 
 
 def is_read_natively(variable: str) -> bool:
-    return (variable.startswith(_NATIVE_PREFIXES) or "DNN" in variable) and not variable.startswith(
-        _READ_LATER
-    )
+    return (variable.startswith(_NATIVE_PREFIXES) or "DNN" in variable) and not variable.startswith(_READ_LATER)
 
 
 def is_installed(path: str) -> bool:
     """Whether this is a library's place, and not that of the user's own code."""
     parts = path.split(os.sep)
-    return (
-        "site-packages" in parts or "dist-packages" in parts or path.startswith(os.path.dirname(os.__file__))
-    )
+    return "site-packages" in parts or "dist-packages" in parts or path.startswith(os.path.dirname(os.__file__))
 
 
 def names_in(folder: str) -> set[str]:
@@ -59,8 +55,6 @@ def needs_torch(name: str, site: str) -> bool:
             # olmo_core comes from ai2_olmo_core, and open_clip from open_clip_torch.
             if entry.endswith(".dist-info") and f"_{name.lower()}_" in f"_{entry.lower().replace('-', '_')}":
                 with open(os.path.join(site, entry, "METADATA"), "rb") as file:
-                    if any(
-                        line.startswith(b"Requires-Dist: torch") and b"extra" not in line for line in file
-                    ):
+                    if any(line.startswith(b"Requires-Dist: torch") and b"extra" not in line for line in file):
                         return True
     return False

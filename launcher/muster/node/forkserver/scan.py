@@ -126,9 +126,7 @@ class Scan:
                         if not self._stopped and not self._replay(node, names):
                             self._weigh(node, names)
                     except Doubt as doubt:
-                        self._stop(
-                            f"{os.path.relpath(names.values['__file__'])}, line {node.lineno}: {doubt}"
-                        )
+                        self._stop(f"{os.path.relpath(names.values['__file__'])}, line {node.lineno}: {doubt}")
                     if isinstance(node, (ast.Import, ast.ImportFrom)):
                         self._read_import(node, package)
 
@@ -142,9 +140,7 @@ class Scan:
                 edits = [("set", edits[0][1], names.text(value))]
             case ast.Delete([target]):
                 edits = names.edits(target)
-            case ast.If(ast.Compare(_, [ast.NotIn()], [where]), [inner], []) if (
-                names.dotted(where) == "sys.path"
-            ):
+            case ast.If(ast.Compare(_, [ast.NotIn()], [where]), [inner], []) if names.dotted(where) == "sys.path":
                 return self._replay(inner, names)
             case ast.Expr(ast.Call(function, [*place, last])) if names.dotted(function) in _PATH_EDITS:
                 index = names.value(place[0]) if place else len(self.path)
@@ -154,9 +150,7 @@ class Scan:
                     return True
             case ast.Expr(call):
                 edits = names.edits(call)
-        if not edits or any(
-            name is None or (value is None and verb != "unset") for verb, name, value in edits
-        ):
+        if not edits or any(name is None or (value is None and verb != "unset") for verb, name, value in edits):
             return False
         self.steps += edits
         return True

@@ -46,10 +46,7 @@ class Imported:
         """What would make `package`, as this import loaded it, come out differently here and now."""
         # Only these two load the native libraries that read variables, or count the CPUs.
         native = bool(self.modules & {"numpy", "torch"})
-        names = {
-            *self.reads,
-            *filter(packages.is_read_natively, [*os.environ, *self.before] if native else ()),
-        }
+        names = {*self.reads, *filter(packages.is_read_natively, [*os.environ, *self.before] if native else ())}
         if package == "numpy" != self.package:  # some other library wants numpy, ahead of torch
             names = {name for name in names if packages.is_read_natively(name) and "TORCH" not in name}
         for name in sorted(names):
