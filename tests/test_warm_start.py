@@ -198,6 +198,31 @@ def test_the_safety_net_catches_a_library_that_configures_logging_ahead_of_torch
     assert warm.out == cold.out and "configures logging" in warm.err
 
 
+PATCHES = {
+    "on import": ("import library", True),
+    "when called": ("import functools, harmless\nharmless.patch()", True),
+    "not at all": ("import harmless", False),
+}
+
+
+@pytest.mark.parametrize(("opening", "patches"), PATCHES.values(), ids=PATCHES)
+def test_a_preloaded_module_does_not_miss_the_patch_of_a_library_that_comes_before_it(desk, opening, patches):
+    library = """
+    import functools, torch.distributed.distributed_c10d as c10d
+    def patch():
+        c10d._get_default_group = functools.wraps(plain := c10d._get_default_group)(lambda: plain())
+    """
+    desk.write("site-packages/harmless.py", library)
+    desk.write("site-packages/library.py", "import harmless; harmless.patch()")
+    script = f"""import builtins, torch\n{opening}\nfrom torch.distributed.fsdp import (\n    _init_utils,\n)
+print(hasattr(_init_utils._get_default_group, "__wrapped__"), builtins.__import__)"""
+    desk.write("t.py", WARM + script)
+    env = {"PYTHONPATH": str(desk.folder / "site-packages")}
+    job = desk.run("run", "t.py", env=env)
+    assert job.out == f"{patches} <built-in function __import__>\n" and was_warm(desk)
+    assert ("a library replaces torch.distributed.distributed_c10d._get_default_group" in job.err) == patches
+
+
 def test_a_node_that_is_still_importing_obeys_the_safety_net_of_another(desk, cluster):
     script = (
         "import os, time\ntime.sleep(0.5 * int(os.environ['RANK']))\nexec(\"os.environ['OMP_NUM_THREADS'] = '2'\")\n"

@@ -6,6 +6,6 @@ library and relative imports, and is loaded by path (see boot.py).
     server   the loop: fork, signal, reap, sweep
     scan     reads the script to learn what may be imported ahead, with effects and packages
     preload  imports it, behind tripwires
-    veil     hides it from a rank until the rank asks, then checks that nothing has changed
+    veil     hides it from a rank until the rank asks, then checks that nothing has changed, with patches
     rank     turns a fork into `python -u script.py`
 """

@@ -20,6 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .patches import Place
     from .scan import Step
 
 # Without it, torch.cuda.is_available() starts the driver, which no fork can then use.
@@ -35,14 +36,15 @@ class Tripped(BaseException):
     """Not an Exception, so that the package cannot swallow it."""
 
 
-def preload(steps: list[Step], late: list[str]) -> Veil:
+def preload(steps: list[Step], places: dict[int, Place], late: list[str]) -> Veil:
     """`late` names the variables that ranks are given only when they start."""
     environment, path, filters = dict(os.environ), list(sys.path), list(warnings.filters)
     unknown, veil = set(late), Veil()
     edited = False
-    for verb, subject, detail in steps:
+    for index, (verb, subject, detail) in enumerate(steps):
         if verb in ("import", "lazy"):
             if imported := _import(subject, detail, unknown):
+                imported.place = places.get(index)
                 veil.add(imported, lazy=verb == "lazy", after_edit=edited)
             continue
         edited = bool(veil.imports)

@@ -24,6 +24,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .patches import Place
+
     Step = tuple[str, Any, Any]
 
 # Parsing this much takes about a third of the time of `import torch`.
@@ -35,13 +37,14 @@ class Scan:
         """`refused` holds the imports that went wrong in the server before, each with its reason."""
         self.path, self.refused = list(path), refused
         self.steps: list[Step] = []
+        self.places: dict[int, Place] = {}  # by step: the name of its file, and its line
         self.notes: list[str] = []  # why not more
         self.imports: set[str] = set()  # all that the sources import, anywhere
         self.files: dict[str, int] = {}  # the sources, with their times of change
         self._own_names = set().union(*(packages.names_in(f) for f in path if not packages.is_installed(f)))
         self._stopped = False
         self._budget = MAX_SOURCE
-        self._places: dict[str, tuple[str | None, list[str]]] = {}
+        self._located: dict[str, tuple[str | None, list[str]]] = {}
         self._main_package = ""
         self._definitions: dict[str, list[tuple[ast.AST, Names]]] = {}
         self._uses_lazy = False
@@ -128,7 +131,7 @@ class Scan:
                     except Doubt as doubt:
                         self._stop(f"{os.path.relpath(names.values['__file__'])}, line {node.lineno}: {doubt}")
                     if isinstance(node, (ast.Import, ast.ImportFrom)):
-                        self._read_import(node, package)
+                        self._read_import(node, package, (os.path.basename(names.values["__file__"]), node.lineno))
 
     def _replay(self, node: ast.stmt, names: Names) -> bool:
         """Turn a plain edit of os.environ or sys.path into steps."""
@@ -175,16 +178,18 @@ class Scan:
                     for body, its_names in self._definitions.pop(names.dotted(function).split(".")[-1], ()):
                         pending.append((ast.walk(body), its_names))
 
-    def _read_import(self, node: ast.Import | ast.ImportFrom, package: str) -> None:
+    def _read_import(self, node: ast.Import | ast.ImportFrom, package: str, at: Place) -> None:
         if isinstance(node, ast.Import):
             for alias in node.names:
-                self._follow(alias.name)
+                self._follow(alias.name, at=at)
             return
         base = package.rsplit(".", node.level - 1)[0] if node.level else ""
         if module := ".".join(filter(None, [base, node.module])):
-            self._follow(module, [alias.name for alias in node.names if alias.name != "*"])
+            self._follow(module, [alias.name for alias in node.names if alias.name != "*"], at=at)
 
-    def _follow(self, module: str, members: list[str] | None = None, main: bool = False) -> None:
+    def _follow(
+        self, module: str, members: list[str] | None = None, main: bool = False, at: Place | None = None
+    ) -> None:
         top = module.partition(".")[0]
         if top in sys.stdlib_module_names and not self.shadows(top):
             return
@@ -199,7 +204,7 @@ class Scan:
                 if origin and origin.endswith(".py"):
                     is_main = main and name == module and not folders
                     self._read_file(origin, name if folders else name.rpartition(".")[0], is_main)
-        elif self._stopped or top not in packages.LISTED or not self._add_import(module, members):
+        elif self._stopped or top not in packages.LISTED or not self._add_import(module, members, at=at):
             self._add_torch_for(top)
 
     def _add_torch_for(self, name: str) -> None:
@@ -217,7 +222,7 @@ class Scan:
 
     def _locate(self, name: str) -> tuple[str | None, list[str]]:
         """A module's file and the folders of its submodules, found without importing its parents."""
-        if name not in self._places:
+        if name not in self._located:
             parent, _, last = name.rpartition(".")
             spec = PathFinder.find_spec(last, self._locate(parent)[1] if parent else self.path)
             if spec is None and not parent:  # an editable install has a finder of its own
@@ -225,14 +230,18 @@ class Scan:
                 spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
             # Iterating a namespace package's folders would look them up again, on the wrong path.
             folders = getattr(found := spec and spec.submodule_search_locations, "_path", found)
-            self._places[name] = (spec.origin if spec else None, list(folders or ()))
-        return self._places[name]
+            self._located[name] = (spec.origin if spec else None, list(folders or ()))
+        return self._located[name]
 
-    def _add_import(self, module: str, members: list[str] | None = None, verb: str = "import") -> bool:
+    def _add_import(
+        self, module: str, members: list[str] | None = None, verb: str = "import", at: Place | None = None
+    ) -> bool:
         reason = self.refused.get(module) or self.refused.get(module.partition(".")[0])
         if reason and (note := f"{module}: {reason}") not in self.notes:
             self.notes.append(note)
         if not reason and (step := (verb, module, members or [])) not in self.steps:
+            if at and (members or "." in module):  # the veil itself sees a bare package's import
+                self.places[len(self.steps)] = at
             self.steps.append(step)
         return not reason
 

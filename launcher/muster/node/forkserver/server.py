@@ -87,7 +87,7 @@ class Server:
         gc.disable()  # imports make many objects and little garbage; collecting takes a seventh of their time
         if steps:
             try:
-                self.veil = preload(steps, settings["late"])
+                self.veil = preload(steps, scan.places, settings["late"])
             except Refused as refusal:
                 wire.send(self.link, "refused", *refusal.args)
                 raise EOFError from None

@@ -14,6 +14,7 @@ import warnings
 from contextlib import suppress
 
 from . import packages, store
+from .patches import Patches, Place, watch_imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Imported:
         self.output: dict[int, bytes] = {}
         self.warnings: list[Any] = []
         self.filters: list[Any] = []
+        self.place: Place | None = None
         self.checked = True
         self.redone = False
 
@@ -121,6 +123,7 @@ class Veil:
         for name in list(sys.modules):
             if (package := name.partition(".")[0]) in self.imports:
                 self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
+        self.patches = Patches(pair for modules in self.hidden.values() for pair in modules.items())
 
     def enter_rank(self, rank: Rank) -> None:
         self.rank, self.born = rank, time.monotonic()
@@ -134,6 +137,8 @@ class Veil:
         if self.numpy_random:
             self.numpy_random.seed()
         sys.meta_path.insert(0, self)
+        self.ahead = {each.place: each.module for imports in self.imports.values() for each in imports if each.place}
+        watch_imports(self.ahead, self._check_patches)
         for imported in self.vouched:
             imported.redo()
             for package in packages.LISTED:
@@ -141,6 +146,7 @@ class Veil:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.hidden:
+            self.patches.sought.add(name.partition(".")[0])
             return None
         spec = copy.copy(self.hidden[name][name].__spec__)
         spec.loader = _Loader(self, spec.loader)
@@ -152,6 +158,7 @@ class Veil:
         if package != "numpy" and self.logging:
             if self.canary.disabled or type(self.canary) is not self.logging.getLoggerClass():
                 self._rewind(package, "the script configures logging before importing it")
+        self._check_patches(package)
         imports = self.imports[package]
         for imported in imports:
             if imported.checked and (why := imported.difference(package)):
@@ -173,10 +180,16 @@ class Veil:
             if brought or (other in earlier and other in packages.LISTED[:2]):
                 self.reveal(other)
 
-    def _rewind(self, package: str, reason: str) -> None:
+    def _check_patches(self, module: str) -> None:
+        if patched := self.patches.first():
+            # Any import that is still to come may bring this module with it.
+            later = [*self.ahead.values(), *self.hidden]
+            self._rewind(module, f"a library replaces {patched} before the script imports it", *later)
+
+    def _rewind(self, module: str, reason: str, *more: str) -> None:
         in_time = time.monotonic() - self.born < MAX_REWIND
         # All that brought the package in must go with it.
-        modules = sorted({package, self.imports[package][0].module})
+        modules = list(dict.fromkeys([module, *(each.module for each in self.imports.get(module, ())[:1]), *more]))
         self.rank.report("unfit", modules, reason, in_time)
         if in_time:
             time.sleep(60)  # until the agent kills us
