@@ -60,7 +60,11 @@ def test_launch_raises_the_ranks_own_exception_with_its_traceback(desk):
 
 @pytest.mark.parametrize(
     ("call", "words"),
-    [("os.abort", "SIGABRT"), ("os._exit, [0]", "before the function had returned"), ("print, nproc=2", "--nproc")],
+    [
+        ("os.abort", "SIGABRT"),
+        ("os._exit, [0]", "before the function had returned"),
+        ("print, nproc=2", "Did you mean nproc_per_node"),
+    ],
 )
 def test_any_other_failure_is_a_muster_error(desk, call, words):
     script = f"try: muster.launch({call})\nexcept muster.MusterError as error: print(error)"

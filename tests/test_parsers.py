@@ -109,7 +109,11 @@ def test_a_profile_sets_options_variables_and_a_wrapper_and_the_command_line_win
         ("cold = 'yes'", "true or false"),
         ("grace = ", "not TOML"),
         ("backend = 'pbs'", "not one of"),
-        ("setup = 'module_load cuda'", "module_load: command not found"),
+        ("setup = 'module_load cuda'", "line 1: module_load: command not found"),
+        ("setup = ['true', 'test -d /none', 'true']", "failed: test -d /none"),
+        ("[env]\nA = 'a'\nmax_restarts = 2", "line 3: max_restarts: under [env]"),
+        ("[env]\nA = 'a'\nB = true", "line 3: B: 'True' should be"),
+        ("[env]\nHF_HOME = '$NOT_SET/hf'", "under $NOT_SET, which is not set"),
     ],
 )
 def test_a_mistake_in_a_profile_is_named(desk, text, words):

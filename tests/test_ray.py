@@ -126,6 +126,7 @@ def head(desk, ray_cluster):
 def test_the_commands_of_the_manual_run(head):
     """Their sizes are cut to this cluster's, and a stand-in takes verl's place."""
     head.desk.write("train.py", "print('training')")
+    head.desk.write("trainer.py", "import ray; ray.init(); print('training')")
     head.desk.write("verl/trainer/main_ppo.py", "import ray; ray.init(); print('training')")
     text = (ROOT / "docs/ray.md").read_text().replace("//head:", "//node1:").replace(" ...", "")
     text = text.replace("--nproc-per-node 8 --cpus-per-node 64", "--nproc-per-node 2 --cpus-per-node 4")
@@ -336,9 +337,9 @@ def test_stale_groups_are_removed_however_many_and_only_if_they_are_ours_or_name
     assert "removed the placement group 'report' in namespace 'muster'" in job.err
     assert head.groups() == ["old", "report"]
 
-    head.run("clean", "--ray-address", HEAD)
-    assert head.groups() == ["report"]
-    head.run("clean", *named, "report")
+    advice = head.run("clean", "--ray-address", HEAD).verdict
+    assert head.groups() == ["report"] and "'report' in namespace 'rl'" in advice
+    head.run(*shlex.split(advice.split("`")[1])[1:])
     assert head.groups() == []
 
 
@@ -424,6 +425,31 @@ def test_a_restarted_program_does_not_meet_the_detached_group_of_its_last_run(he
     """
     options = ("--ray-driver", "--max-restarts", "1", "--ray-namespace", "rl", "--clean-group", "pool_*")
     assert "removed the placement group" in head.run("run", *options, head.desk.write("a.py", script)).err
+
+
+def test_a_programs_workers_get_its_variables_and_its_groups_go_in_any_namespace(head):
+    script = """
+        import os, ray
+        ray.init(namespace="its [own]", runtime_env={"env_vars": {"BOTH": "the program's"}})
+        ray.util.placement_group([{"CPU": 0.01}], name="pool_0", lifetime="detached")
+        ray.util.placement_group([{"CPU": 0.01}], name="kept", lifetime="detached")
+        print(ray.get(ray.remote(lambda: [os.environ.get(name) for name in ("PLAIN", "DOLLAR", "BOTH")]).remote()))
+        raise ValueError
+    """
+    head.leave_groups("its [own]", ["pool_0"]).wait(0)
+    variables = ("--env", "PLAIN=a b", "--env", "DOLLAR=$HOME", "--env", "BOTH=ours")
+    job = head.run(
+        "run", "--ray-driver", "--clean-group", "pool_*", *variables, head.desk.write("a.py", script), code=1
+    )
+    assert str(["a b", "$HOME", "the program's"]) in job.out
+    assert head.groups() == ["kept"] and "'kept' in namespace 'its [own]'" in job.verdict
+    head.run("clean", "--ray-namespace", "*", "--clean-group", "kept", env={"RAY_ADDRESS": DASHBOARD})
+    assert head.groups() == []
+
+
+@pytest.mark.parametrize("how", [ON_RAY, ("submit", "--ray-address", DASHBOARD)])
+def test_a_program_that_drives_ray_is_not_started_on_every_gpu(head, how):
+    assert "Give --ray-driver" in head.run(*how, ROOT / "examples/ray_train_all_reduce.py", code=2).verdict
 
 
 # Lost nodes.

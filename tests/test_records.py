@@ -54,6 +54,18 @@ def test_logs_follow_a_running_job_and_stop_leaves_it_time_to_save(desk):
     assert jobs(desk)[0]["state"] == "stopped" and "not running" in desk.run("stop", "long", code=1).verdict
 
 
+def test_stop_takes_a_schedulers_id_and_never_guesses_between_jobs(desk):
+    script = desk.write("c.py", COUNT_SIGNALS)
+    first, second = (desk.start("run", script, env={"PBS_JOBID": number}).wait_for("up") for number in ("7", "8"))
+    for words in (["c"], []):
+        assert "several running jobs" in desk.run("stop", *words, code=2).verdict
+    for digit in "01234569":
+        assert "there is no job" in desk.run("stop", digit, code=1).verdict
+    desk.run("stop", 7)
+    assert (first.wait().code, second.code) == (143, None)
+    desk.run("stop")
+
+
 def test_a_record_is_private_and_holds_no_secret(desk):
     script = desk.write("t.py", "import os; print(os.environ['HF_TOKEN']); raise OSError(os.environ['MY_API_KEY'])")
     job = desk.run(

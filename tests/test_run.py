@@ -97,6 +97,12 @@ def test_a_port_that_was_asked_for_and_is_taken_is_named(desk):
         (["run"], "nothing to run"),
         (["r.py"], "Did you mean `muster run r.py`"),
         (["run", "--nproc-per-nod", "2", "r.py"], "Did you mean --nproc-per-node?"),
+        (["run", "--nproc", "2", "r.py"], "Did you mean --nproc-per-node?"),
+        (["prebuild", "--dry-run"], "See `muster prebuild --help`"),
+        (["run", "--nproc-per-node", "two", "r.py"], "is not a number"),
+        (["run", "r.sh"], "is a shell script"),
+        (["run", "--interface", "none9", "r.py"], "no interface none9"),
+        (["submit", "--backend", "slurm", "python3", "r.py"], "Leave out `python3`"),
         (["run", "--nproc-per-node", "0", "r.py"], "from 1 to 4096"),
         (["run", "--nproc-per-node", "gpu", "r.py"], "no GPU is visible"),
         (["run", "--grace", "soon", "r.py"], "not a time"),
@@ -115,6 +121,7 @@ def test_a_port_that_was_asked_for_and_is_taken_is_named(desk):
 )
 def test_a_mistake_gets_one_message_and_no_traceback(desk, arguments, words):
     desk.write("r.py", REPORT)
+    desk.write("r.sh", "#!/usr/bin/env bash\npython r.py")
     desk.write("hosts", "a slots=2\nb slots=two\n")
     job = desk.run(*arguments, code=None, env={"CUDA_VISIBLE_DEVICES": ""})
     assert job.code in (1, 2) and words in job.verdict and job.err.count(words) == 1
@@ -149,11 +156,3 @@ def test_every_help_text_has_an_example(desk):
 
     for command in [[], *([name] for name in COMMANDS)]:
         assert "example:\n  " in desk.run(*command, "--help").out, command
-
-
-def test_bash_completes_commands_and_options(desk):
-    script = (
-        'eval "$(muster completion bash)"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _muster; echo "${COMPREPLY[@]}"'
-    )
-    assert desk.spawn("bash", "-c", script, "-", "muster", "sta").wait(0).out == "stacks\n"
-    assert desk.spawn("bash", "-c", script, "-", "muster", "run", "--hang").wait(0).out == "--hang-timeout\n"

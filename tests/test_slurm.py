@@ -181,6 +181,8 @@ def test_submit_passes_options_on_follows_the_output_and_returns_the_code(desk, 
     assert {"--time", "7", "--exclusive", "--comment=a b"} <= set(plan["command"]) and " run " in plan["script"]
     job = desk.run("submit", *options, "--wait", script, "$x 'y'\n#SBATCH -N9", "", on=login, code=3)
     assert job.reports[0]["argv"] == ["$x 'y'\n#SBATCH -N9", ""]
+    lost = desk.run("submit", "--wait", "--output", "none/%j.out", script, on=login, code=None)
+    assert lost.code and "left no output at" in lost.verdict and "/none/" in lost.verdict
     number = desk.run("submit", "--hold", "-t", 7, script, on=login).out.strip()
     assert "TimeLimit=00:07:00" in login.sh(f"scontrol show job {int(number)}")
 

@@ -68,4 +68,7 @@ def did_you_mean(word: str, choices: Iterable[str], form: str = "{}") -> str:
     """Nothing, if no choice is close."""
     import difflib
 
-    return "".join(f"Did you mean {form.format(each)}?" for each in difflib.get_close_matches(word, choices, 1))
+    choices = list(choices)
+    begun = [choice for choice in choices if len(word) > 3 and choice.startswith(word[:5])]
+    close = difflib.get_close_matches(word, choices, 1, 0.7) or begun[:1]
+    return f"Did you mean {form.format(close[0])}?" if close else ""

@@ -17,10 +17,12 @@ from typing import IO, Any, TypeVar
 import cloudpickle
 
 from muster.cli import run
+from muster.cli.options import OPTIONS
 from muster.errors import MusterError
 from muster.job.errand import python_calling
 from muster.node.forkserver import packages, tree
 from muster.node.forkserver.scratch import memory_file
+from muster.words import did_you_mean
 
 T = TypeVar("T")
 
@@ -59,6 +61,10 @@ def launch(
     root cause is raised here. Any other failure is a MusterError.
     """
     options |= {"nproc_per_node": nproc_per_node, "hosts": hosts, "backend": backend}
+    for name in options:
+        if name.replace("_", "-") not in OPTIONS:
+            advice = did_you_mean(name, (known.replace("-", "_") for known in OPTIONS))
+            raise MusterError(f"launch has no option {name}. {advice or 'It takes those of `muster run`.'}")
     options.setdefault("name", getattr(fn, "__name__", "launch").strip("<>"))
     given = run.make_parser().parse_args([_word(name, value) for name, value in options.items() if _is_given(value)])
     spec = run.make_spec(given, [os.path.join(os.path.dirname(__file__), "call.py")])

@@ -48,6 +48,7 @@ class Pdsh(Ssh):
         # The shells find their pipes by number, so those must stand in a row.
         first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
         lines: dict[bytes, Line] = {}
+        endings: dict[Line, str] = {}
         for node, host in enumerate(self.hosts):
             theirs, ours = os.pipe()
             os.dup2(theirs, first_pipe + node, inheritable=False)
@@ -58,9 +59,11 @@ class Pdsh(Ssh):
         env = {name: value for name, value in os.environ.items() if name not in ("WCOLL", "FANOUT")}
         stdin = os.open(os.devnull, os.O_RDONLY)
         try:
-            code = await process.run(self._pdsh(first_pipe), stdin, _sort(lines, 1), _sort(lines, 2), driver.valve, env)
+            code = await process.run(
+                self._pdsh(first_pipe), stdin, _sort(lines, 1, endings), _sort(lines, 2, endings), driver.valve, env
+            )
             for line in lines.values():
-                line.end(f"pdsh {fate(code)}")
+                line.end(endings.get(line) or f"pdsh {fate(code)}")
         finally:
             for line in lines.values():
                 line.hang_up()
@@ -81,7 +84,7 @@ class Pdsh(Ssh):
         return ["pdsh", *self.options, *options, "sh", "-c", script.replace("%", "%%"), "sh", "%n"]
 
 
-def _sort(lines: dict[bytes, Line], stream: int) -> Callable[[bytes], None]:
+def _sort(lines: dict[bytes, Line], stream: int, endings: dict[Line, str]) -> Callable[[bytes], None]:
     """Hands each line of pdsh's output to the host that it came from, and pdsh's own words to all."""
     rest = b""
 
@@ -97,6 +100,8 @@ def _sort(lines: dict[bytes, Line], stream: int) -> Callable[[bytes], None]:
             said, ended, code = said.partition(_ENDED)
             lines[label].decoders[stream].feed(said + b"\n")
             if ended:  # ssh's last words are on the other stream, and may be a moment behind
-                lines[label].driver.loop.call_later(0.05, lines[label].end, f"ssh {fate(int(code))}")
+                line = lines[label]
+                endings[line] = f"ssh {fate(int(code))}"
+                line.driver.loop.call_later(0.05, line.end, endings[line])
 
     return receive

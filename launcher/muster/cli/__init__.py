@@ -41,7 +41,7 @@ def main(*argv: str) -> int:
         if command not in COMMANDS:
             raise _unknown(command)
         gc.set_threshold(50_000)  # at Python's 700, a tenth of our start would go to collecting
-        code: int = importlib.import_module(f"muster.cli.{command}").main(rest)
+        code = _run(command, rest)
         if sys.stdout:
             sys.stdout.flush()
         return code
@@ -56,6 +56,16 @@ def main(*argv: str) -> int:
     except OSError as error:  # the machine is out of files, processes or space
         say(f"{error}. Check this host's limits and disks; `muster doctor` lists them.")
         return 1
+
+
+def _run(command: str, argv: list[str]) -> int:
+    from muster.cli.parser import HelpAsked
+
+    try:
+        return int(importlib.import_module(f"muster.cli.{command}").main(argv))
+    except HelpAsked as asked:
+        print(asked.parser.format_help(), end="")
+        return 0
 
 
 def _help() -> str:

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
         builds = cache.prune(given.all, dry_run)
         removed["builds"] = [_describe(entry) for entry in builds]
         removed["records"] = [f"the record of job {os.path.basename(f)}" for f in records.prune(given.all, dry_run)]
-        kept = [entry for entry in cache.entries() if entry not in builds]
+        kept = [entry for entry in cache.entries() if entry.name and entry not in builds]
     if given.json:
         print(json.dumps({"dry_run": dry_run, "removed": removed, "kept": list(map(vars, kept))}, indent=2))
         return 0
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
 
 
 def _describe(entry: cache.Entry) -> str:
-    return f"the build of {entry.name} ({size_text(entry.size)}) in {entry.path}"
+    return f"the build of {entry.name or 'nothing'} ({size_text(entry.size)}) in {entry.path}"
 
 
 def _end_job(wanted: str, spec: JobSpec, dry_run: bool) -> list[str]:

@@ -9,6 +9,11 @@ from muster.errors import MusterError
 from muster.words import did_you_mean
 
 
+class HelpAsked(Exception):
+    def __init__(self, parser: "Parser") -> None:
+        self.parser = parser
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, example: str, **settings: Any) -> None:
         settings.setdefault("allow_abbrev", False)
@@ -21,7 +26,9 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_job_argument(self) -> None:
-        self.add_argument("job", nargs="?", metavar="JOB", help="a name or an id (default: the latest job)")
+        self.add_argument(
+            "job", nargs="?", metavar="JOB", help="a name, or muster's or the scheduler's id (default: the latest job)"
+        )
 
     def options(self) -> list[str]:
         return list(self._option_string_actions)
@@ -52,7 +59,11 @@ class Parser(argparse.ArgumentParser):
             word = next((name for name in known if name.startswith(word)), word)
         return known.get(word)
 
+    def print_help(self, file: Any = None) -> NoReturn:
+        raise HelpAsked(self)
+
     def error(self, message: str) -> NoReturn:
+        names = [name[2:] for name in self.options() if name.startswith("--")]
         unknown = re.match(r"unrecognized arguments: (-[^\s=]+)", message)
-        advice = (unknown and did_you_mean(unknown[1], self.options())) or f"See `{self.prog} --help`."
+        advice = (unknown and did_you_mean(unknown[1].lstrip("-"), names, "--{}")) or f"See `{self.prog} --help`."
         raise MusterError(f"{message.rstrip('.')}. {advice}")

@@ -1,8 +1,11 @@
 """Site profiles: a TOML file of muster's options, variables, set-up lines and a wrapper command."""
 
 import os
+import re
 import sys
 from argparse import ArgumentTypeError
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import muster
@@ -10,6 +13,7 @@ from muster.cli import options, values
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 from muster.job.textfile import read_text
+from muster.system.files import listing
 from muster.words import did_you_mean
 
 PROJECT_FILE = "muster.toml"
@@ -17,12 +21,12 @@ _TABLES = ("env", "setup", "wrapper", "extension", "sbatch")
 _PATHS = ("hostfile", "log-dir")  # relative to the profile
 
 
-def folders() -> list[str]:
-    """Where profiles are looked up by name: the user's own, then those that come with muster."""
+def by_name() -> dict[str, str]:
+    """The profiles that come with muster, and the user's own, which win."""
     own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "muster")
-    checkout = os.path.join(muster.__path__[0], "..", "..", "configs")  # an editable install
-    shipped = os.path.join(muster.__path__[0], "configs")
-    return [own, shipped if os.path.isdir(shipped) else os.path.normpath(checkout)]
+    checkout = os.path.normpath(f"{muster.__path__[0]}/../../configs")  # an editable install
+    paths = (listing(f"{muster.__path__[0]}/configs") or listing(checkout)) + listing(own)
+    return {os.path.basename(path)[:-5].lower(): path for path in paths if path.endswith(".toml")}
 
 
 def locate(named: str | None) -> str | None:
@@ -33,13 +37,7 @@ def locate(named: str | None) -> str | None:
         return None
     if os.sep in named or named.lower().endswith(".toml"):
         return os.path.abspath(os.path.expanduser(named))
-    known = {
-        entry.removesuffix(".toml").lower(): os.path.join(folder, entry)
-        for folder in reversed(folders())
-        if os.path.isdir(folder)
-        for entry in os.listdir(folder)
-        if entry.endswith(".toml")
-    }
+    known = by_name()
     if named.lower() not in known:
         raise MusterError(f"there is no profile {named!r}. Give a .toml file, or one of: {', '.join(sorted(known))}.")
     return known[named.lower()]
@@ -57,17 +55,38 @@ def apply(named: str | None, spec: JobSpec) -> None:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise MusterError(f"the profile {path} is not TOML: {error}. Correct that line.") from None
+
+    @contextmanager
+    def blaming(key: str) -> Iterator[None]:
+        try:
+            yield
+        except (MusterError, ArgumentTypeError) as error:
+            line = re.search(rf"(?m)^[ \t\[\"']*{re.escape(key)}\b", text)
+            where = ", line " + str(text.count("\n", 0, line.start()) + 1) if line else ""
+            raise MusterError(f"{path}{where}: {key}: {error}") from None
+
     seen: dict[str, str] = {}
     for key, value in table.items():
-        name = key.lower().replace("_", "-")
-        try:
+        name = _name(key)
+        with blaming(key):
             if seen.setdefault(name, key) != key:
                 raise MusterError(f"{seen[name]} gives the same setting. Keep one of the two.")
             _assign(spec, name, value, path)
-        except (MusterError, ArgumentTypeError) as error:
-            lines = (n for n, line in enumerate(text.split("\n"), 1) if line.lstrip(" \t[\"'").startswith(key))
-            where = f", line {number}" if (number := next(lines, None)) else ""
-            raise MusterError(f"{path}{where}: {key}: {error}") from None
+        for variable, template in value.items() if name == "env" else ():
+            with blaming(variable):
+                _set_variable(spec, variable, template, path)
+
+
+def _name(key: str) -> str:
+    return key.lower().replace("_", "-")
+
+
+def _set_variable(spec: JobSpec, variable: str, template: Any, path: str) -> None:
+    if variable.islower() and _name(variable) in (*options.OPTIONS, *_TABLES):
+        raise MusterError("under [env], this would only set a variable of that name. Move it above [env].")
+    values.variable(f"{variable}={_text(template)}")
+    spec.env_templates[variable] = _text(template)
+    spec.sources[f"env {variable}"] = path
 
 
 def _assign(spec: JobSpec, name: str, value: Any, path: str) -> None:
@@ -75,10 +94,6 @@ def _assign(spec: JobSpec, name: str, value: Any, path: str) -> None:
     if name == "env":
         if not isinstance(value, dict):
             raise MusterError('write it as a table: [env], then lines such as NCCL_DEBUG = "WARN".')
-        for variable, template in value.items():
-            values.variable(f"{variable}={_text(template)}")
-            spec.env_templates[variable] = _text(template)
-            spec.sources[f"env {variable}"] = path
     elif name == "extension":
         from muster.job.extensions import parse_declared
 

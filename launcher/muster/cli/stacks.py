@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--native", action="store_true", help="add native frames, where py-spy can; takes seconds")
     parser.add_argument("--json", action="store_true", help="print as JSON, with every rank")
     given = parser.parse_args(argv)
-    record = records.find(given.job, prefer_running=True)
+    record = records.running(given.job)[-1]
     stacks = visit(record, m.AskStacks(given.native), m.Stacks, timeout=30).stacks
     if given.json:
         print(json.dumps([vars(stack) for stack in sorted(stacks, key=lambda stack: stack.rank)], indent=2))

@@ -5,8 +5,10 @@ import signal
 
 from muster.cli.parser import Parser
 from muster.control import messages as m
+from muster.errors import MusterError
 from muster.front import records
 from muster.front.visitors import visit
+from muster.words import beneath
 
 
 def main(argv: list[str]) -> int:
@@ -15,7 +17,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--kill", action="store_true", help="give KILL at once, with no grace")
     parser.add_argument("--json", action="store_true", help="print as JSON")
     given = parser.parse_args(argv)
-    record = records.find(given.job, prefer_running=True)
+    record, *others = records.running(given.job)
+    if others:
+        jobs = beneath(f"{each.id}  {each.job['name']}, on {each.job['host']}" for each in [record, *others])
+        raise MusterError(f"several running jobs could be meant:{jobs}\nGive the id of one.")
     number = int(signal.SIGKILL if given.kill else signal.SIGTERM)
     end = visit(record, m.Halt(number, 128 + number, "stopped by `muster stop`."), m.Finished, timeout=None)
     said = f"job {record.id} ({record.job['name']}) has ended with code {end.code}"

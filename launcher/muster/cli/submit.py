@@ -7,6 +7,7 @@ import sys
 
 from muster.cli import run
 from muster.errors import MusterError
+from muster.node.setting import check_script
 from muster.submit import Queue
 
 # sbatch's options that take no value, or take one only after "=".
@@ -15,7 +16,7 @@ _SBATCH_SWITCHES = (
     "--oversubscribe --parsable --propagate --reboot --requeue --spread-job --stepmgr --test-only "
     "--use-min-nodes --verbose -H -O -Q -k -s -v"
 )
-_OURS_ALONE = ("--wait", "--dry-run", "--json")
+_OURS_ALONE = ("--backend", "--wait", "--dry-run", "--json")
 
 
 def main(argv: list[str]) -> int:
@@ -30,13 +31,18 @@ def main(argv: list[str]) -> int:
     foreign = [group for group in groups if group not in ours]
     given = parser.parse_args([word for group in ours for word in group])
     spec = run.make_spec(given, command)
-    again = [group for group in ours if group[0] not in _OURS_ALONE]
+    again = [group for group in ours if group[0].partition("=")[0] not in _OURS_ALONE]
+    moves = spec.setup or spec.wrapper or any(word.startswith(("-D", "--chdir")) for word in argv + spec.sbatch)
+    if spec.kind == "script" and not (moves or os.path.isabs(command[0])):
+        check_script(spec, os.environ)  # now, and not after hours in the queue
     queue: Queue
     names_ray = spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")
     if spec.backend == "ray" or (spec.backend == "auto" and names_ray):
         from muster.submit.ray import RayQueue
 
         if foreign:
+            if foreign[0][0].startswith(("--runtime-env", "--working-dir")):
+                raise MusterError(f"that is Ray's option. Type `ray job submit {foreign[0][0]} ... -- muster run ...`.")
             parser.error(f"unrecognized arguments: {foreign[0][0]}")
         queue = RayQueue(spec, again)
     elif spec.backend == "slurm" or (spec.backend == "auto" and shutil.which("sbatch")):

@@ -27,6 +27,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
             raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
         return text.lower()
 
+    vars(read)["choices"] = list(choices)  # for completion
     return read
 
 
@@ -34,7 +35,11 @@ port = whole(0, 65535)
 
 
 def nproc(text: str) -> int | str:
-    return one_of("gpu", "xpu", "cpu", "auto")(text) if text.isalpha() else whole(1, MAX_RANKS_PER_NODE)(text)
+    if not text.isalpha():
+        return whole(1, MAX_RANKS_PER_NODE)(text)
+    if text.lower() not in ("gpu", "xpu", "cpu", "auto"):
+        raise ArgumentTypeError(f"{text!r} is not a number, nor gpu, xpu, cpu or auto")
+    return text.lower()
 
 
 def nnodes(text: str) -> tuple[int, int]:

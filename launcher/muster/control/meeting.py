@@ -72,7 +72,9 @@ async def dial(
         if waited > timeout:
             raise MusterError(
                 f"cannot reach node 0 after {timeout:g} s, so the job did not start.{evidence}{hint}\n"
-                "Check the address and open that port, or choose others with --interface and --master-port.",
+                "Check the address and open that port, or choose others with --interface and --master-port."
+                + " These ports follow from --name, so give all nodes the same."
+                * (seat.by_hand and len(seat.ports) > 1),
                 code=1,
             )
         if waited > next_word and taken_since == math.inf:

@@ -207,7 +207,7 @@ async def run(name: str, check: Callable[[], Any], timeout: float) -> Finding:
         found: Finding = await asyncio.wait_for(pending, timeout)
         return found._replace(check=name)
     except asyncio.TimeoutError:
-        cure = CURES.get(name, f"muster doctor --only {name} --timeout {timeout * 5:g}  # if it is only slow")
+        cure = CURES.get(name, f"muster doctor --only {name} --timeout {max(timeout * 5, 120):g}  # if it is only slow")
         return Finding(name, "fault", f"no answer in {timeout:g} s", cure)
     except Exception as error:
         text = f"the check failed: {first_line(str(error)) or repr(error)}"

@@ -14,6 +14,7 @@ from typing import Any
 
 from muster.control import messages as m
 from muster.front import records
+from muster.job.allocation import scheduler_ids
 from muster.job.launch import Launch
 from muster.system import files
 from muster.system.pipes import write_all
@@ -37,6 +38,7 @@ class Recorder:
             "format": records.FORMAT,
             "id": spec.id,
             "name": spec.name,
+            "known_as": scheduler_ids(os.environ),
             "command": [self._clean(word) for word in (spec.stands_for or spec).command],
             "kind": (spec.stands_for or spec).kind,
             "one_of_several": seat.by_hand,

@@ -110,20 +110,33 @@ def all_records() -> list[Record]:
     return sorted(records, key=lambda record: record.job["started"])
 
 
-def find(wanted: str | None, prefer_running: bool = False) -> Record:
-    """By id, name or the start of an id; the latest of those that fit."""
-    records = all_records()
+def matching(wanted: str | None) -> list[Record]:
+    """By muster's id or a scheduler's, by name, or by the start of an id. Oldest first, and at least one."""
+    records = found = all_records()
     if wanted is not None:
-        by_prefix = [record for record in records if record.id.startswith(wanted)]
-        records = [record for record in records if wanted in (record.id, record.job["name"])]
-        if not records and len(by_prefix) > 1:
-            raise MusterError(f"{len(by_prefix)} job ids begin with {wanted!r}. Give more of it.")
-        records = records or by_prefix
-    if not records:
-        which = f"no job {wanted!r}" if wanted is not None else "no job yet"
-        raise MusterError(f"there is {which} in {jobs_folder()}. `muster ps --all` lists the jobs.", code=1)
-    running = (record for record in reversed(records) if prefer_running and record.state() == "running")
-    return next(running, records[-1])
+        found = [each for each in records if wanted in (each.id, each.job["name"], *each.job.get("known_as", ()))]
+        if not found:
+            found = [record for record in records if record.id.startswith(wanted)]
+            if len(found) > 1:
+                raise MusterError(f"{len(found)} job ids begin with {wanted!r}. Give more of it.")
+    if not found:
+        raise MusterError(
+            f"there is {'no job yet' if wanted is None else f'no job {wanted!r}'} in {jobs_folder()}. "
+            "`muster ps --all` lists the jobs.\nOne that is still queued, or that runs where this folder is not "
+            "shared, is known only to its scheduler: use squeue and scancel, or `ray job`.",
+            code=1,
+        )
+    return found
+
+
+def find(wanted: str | None) -> Record:
+    return matching(wanted)[-1]
+
+
+def running(wanted: str | None) -> list[Record]:
+    """Those that match and run; failing that, the latest that matches."""
+    found = matching(wanted)
+    return [record for record in found if record.state() == "running"] or found[-1:]
 
 
 def prune(everything: bool = False, dry_run: bool = False) -> list[str]:

@@ -11,16 +11,14 @@ from muster.control import messages as m
 from muster.control.channel import Channel, Stranger
 from muster.errors import MusterError
 from muster.front.records import Record
-
-# Under a scheduler the user sits at another machine, the login node.
-_SCHEDULED = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+from muster.job.allocation import scheduler_ids
 
 
 class Visitors:
     def __init__(self, request: Callable[[m.Message], None]) -> None:
         self._request = request
         self._channels: set[Channel] = set()
-        public = any(name in os.environ for name in _SCHEDULED)
+        public = bool(scheduler_ids(os.environ))  # the user then sits at another machine, the login node
         self._listener = address.listen(0, only_loopback=not public)
         self.contact: dict[str, Any] = {
             "loopback": address.loopback(),

@@ -1,9 +1,19 @@
 """What a scheduler has granted, as its variables tell it. Containers lack scontrol, so nothing is asked."""
 
+import json
 import re
 from collections.abc import Mapping
 
 from muster.job.hosts import Host, expand, merge, read_hostfile
+
+RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def scheduler_ids(environ: Mapping[str, str]) -> list[str]:
+    """What Slurm, PBS, LSF or Ray call the job that we run in."""
+    ids = [environ.get(name) for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")]
+    ids.append((json.loads(environ.get(RAY_JOB) or "{}").get("metadata") or {}).get("job_submission_id"))
+    return list(filter(None, ids))
 
 
 def slurm_groups(environ: Mapping[str, str]) -> list[list[str]]:

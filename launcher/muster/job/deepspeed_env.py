@@ -48,6 +48,8 @@ def _template(value: str) -> str:
         verbatim, quoted, comment, bare = match.groups()
         if bare == '"' or (bare == "'" and is_quoted):
             raise MusterError("a quote is not closed. Close it on the same line.")
+        if bare and bare.endswith(";") and re.match(r"\s*(?:export\s+\w+|\w+=)", value[match.end() :]):
+            raise MusterError("this may be two settings. Give each a line, or put the value in quotes.")
         if verbatim is not None:
             pieces.append(literal(verbatim))
         elif not comment:

@@ -43,6 +43,11 @@ def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """What was inherited, then the set-up lines, then the user's variables, then the job's own `bin`."""
     environ = _after_setup(spec.setup, inherited) if spec.setup else dict(inherited)
     for name, template in spec.env_templates.items():
+        if (root := re.fullmatch(r"\$\{?(\w+)\}?/[^:]*", template)) and not environ.get(root[1]):
+            raise MusterError(
+                f"{name} is to be a path under ${root[1]}, which is not set. "
+                f"Set that, or correct {spec.sources.get(f'env {name}', 'the path')}."
+            )
         environ[name] = expand(template, environ)
     environ.update(spec.env, PWD=spec.cwd, MUSTER_JOB_ID=spec.id)
     if own_bin := _own_bin(which(spec.python, environ)):
@@ -74,11 +79,12 @@ def _after_setup(lines: list[str], environ: Mapping[str, str]) -> dict[str, str]
     """Run the lines in a login shell, where `module` is defined, and take the variables that they leave."""
     import tempfile
 
-    # Logging in may reset PATH, so put ours back before the user's lines.
-    script = ['export PATH="$1"; shift', "exec 3>&1 >&2", "set -e", *lines, r"printf '\0\0' >&3; command -p env -0 >&3"]
+    # Logging in may reset PATH, so put ours back. It all shares the user's first line, so that bash counts as they do.
+    opening = """export PATH="$1"; shift; exec 3>&1 >&2; set -e; trap 'echo "failed: $BASH_COMMAND"' ERR; """
+    script = opening + "\n".join([*lines, r"printf '\0\0' >&3; command -p env -0 >&3"])
     # Files and not pipes: the lines may start a daemon, which would hold a pipe open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile("w+", errors="replace") as err:
-        command = ["bash", "-lc", "\n".join(script), "set-up", environ.get("PATH", os.defpath)]
+        command = ["bash", "-lc", script, "set-up", environ.get("PATH", os.defpath)]
         code = subprocess.call(command, env=environ, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
         out.seek(0)
         err.seek(0)

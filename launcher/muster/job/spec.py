@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,11 @@ from muster.job.ray import RayOptions
 MAX_RANKS_PER_NODE = 4096
 BACKENDS = ("auto", "local", "ssh", "pdsh", "slurm", "mpi", "ray")
 Kind = Literal["script", "module", "program"]
+
+
+def make_id(seed: bytes) -> str:
+    """It begins with a letter, so that a scheduler's job number is never taken for the start of one."""
+    return f"{zlib.crc32(seed) | 0xC0000000:08x}"
 
 
 def _working_folder() -> str:
@@ -39,7 +45,7 @@ class JobSpec:
     wrapper: list[str] = field(default_factory=list)  # a command, such as a container, around each agent
     call: bytes = b""  # for muster.launch: the pickled function and its arguments
     name: str = ""
-    id: str = field(default_factory=lambda: os.urandom(4).hex())
+    id: str = field(default_factory=lambda: make_id(os.urandom(8)))
 
     # Whose variables and arguments the ranks get; "run" gives both peers' variables.
     dialect: Literal["run", "torchrun", "deepspeed"] = "run"

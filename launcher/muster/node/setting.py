@@ -1,8 +1,10 @@
 """Makes a node ready for a job, or says what it lacks, before any rank starts."""
 
 import os
+import re
 import socket
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from muster.control import address
@@ -12,7 +14,7 @@ from muster.job.launch import Launch
 from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec
 from muster.node import devices
 from muster.node.binding import Binding, bind
-from muster.system.files import which
+from muster.system.files import read, which
 
 
 @dataclass
@@ -36,7 +38,10 @@ def settle(launch: Launch) -> Setting:
         inherited |= launch.origin_devices
     environ = environment.for_node(spec, inherited if seat.local else environment.without_task(inherited))
     python = sys.executable if spec.kind == "program" else _find(spec.python, environ, "interpreter", "--python")
-    _check_target(launch, environ)
+    if spec.kind == "program":
+        _find(spec.command[0], environ, "program", "its path, and that it is executable")
+    elif spec.kind == "script":
+        check_script(spec, environ)
     host = spec.hosts[seat.index] if seat.index is not None and seat.index < len(spec.hosts) else None
     if host and host.devices:
         environ |= devices.narrow(host.devices, environ)
@@ -57,6 +62,8 @@ def settle(launch: Launch) -> Setting:
 def _network_variables(spec: JobSpec, environ: dict[str, str]) -> dict[str, str]:
     chosen = {}
     if spec.interface:
+        if spec.interface != "lo":
+            address.candidates([], spec.interface)  # for its account of one that this node lacks
         chosen = {"GLOO_SOCKET_IFNAME": spec.interface, "NCCL_SOCKET_IFNAME": f"={spec.interface}"}
     if spec.task_per_rank and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in environ):
         if choice := address.open_mpi_interfaces(spec.interface):
@@ -80,18 +87,19 @@ def _check_tasks(tasks: int, nproc: int | str | None, environ: dict[str, str]) -
         )
 
 
-def _check_target(launch: Launch, environ: dict[str, str]) -> None:
-    kind, target = launch.spec.kind, launch.spec.command[0]
-    if kind == "program":
-        _find(target, environ, "program", "its path, and that it is executable")
-    elif kind == "script" and not os.access(target, os.R_OK):
-        if os.path.exists(target):
-            raise MusterError(f"the script {target} cannot be read. Check its permissions.")
-        is_program = which(target, environ)
-        advice = "Check the path, or give -m for a module."
-        if is_program:
-            advice = f"Leave out `{target}`." if target.startswith("python") else "Give --no-python for a program."
-        raise MusterError(f"there is no script {target} in {launch.spec.cwd}. {advice}")
+def check_script(spec: JobSpec, environ: Mapping[str, str]) -> None:
+    script = spec.command[0]
+    if os.access(script, os.R_OK):
+        # pip writes Python scripts that begin as shell scripts, and then exec.
+        if os.path.isfile(script) and re.match(r"#!\S*[/ ](?:env )?(?:ba|z|da|k)?sh\b.*\n(?!.{3}exec')", read(script)):
+            raise MusterError(f"{script} is a shell script. Give --no-python to run it as a program.")
+        return
+    if os.path.exists(script):
+        raise MusterError(f"the script {script} cannot be read. Check its permissions.")
+    advice = "Check the path, or give -m for a module."
+    if which(script, environ):
+        advice = f"Leave out `{script}`." if script.startswith("python") else "Give --no-python for a program."
+    raise MusterError(f"there is no script {script} in {spec.cwd}. {advice}")
 
 
 def _find(program: str, environ: dict[str, str], what: str, check: str) -> str:

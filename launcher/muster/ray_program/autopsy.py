@@ -15,12 +15,15 @@ _CLASH = re.compile(r"placement group '\w+' because name '(.*)' already exists")
 _GUESSES = re.compile(r"\s*(?:Some common causes|There are some potential root causes).*", re.DOTALL)
 
 
+def jobs_of(spec: JobSpec) -> list[Any]:
+    return [job for job in tables.jobs().values() if job.config.metadata.get(MARK) == spec.id]
+
+
 def account(spec: JobSpec, verdict: str) -> list[str]:
     """The lines to put after the verdict on the program itself."""
     from ray.core.generated import common_pb2 as kinds
 
-    jobs = [job for job in tables.jobs().values() if job.config.metadata.get(MARK) == spec.id]
-    if not jobs:
+    if not (jobs := jobs_of(spec)):
         return []
     job = max(jobs, key=lambda job: job.start_time)
     attempts = [each for each in tables.task_attempts() if each.job_id == job.job_id]

@@ -13,11 +13,12 @@ from muster.backends.ray import address, groups, submitted
 from muster.backends.ray.connection import connected, require_ray
 from muster.control import messages as m
 from muster.errors import MusterError
+from muster.job.allocation import RAY_JOB
 from muster.job.extensions import Extensions
 from muster.job.logs import LogOptions
 from muster.job.ray import RayOptions
 from muster.job.spec import JobSpec
-from muster.ray_program import autopsy, reclaim
+from muster.ray_program import autopsy, hook
 from muster.session.choice import choose
 from muster.session.run import run
 
@@ -50,9 +51,13 @@ def run_on(spec: JobSpec, cluster: str, then: Callable[[m.Finished], None] = lam
     """Run the program on this host, which is a node of the cluster."""
 
     def epilogue(finished: m.Finished) -> None:
-        if finished.code and not finished.halted_by:
+        failed = finished.code and not finished.halted_by
+        if failed or spec.ray.clean_groups:
             with suppress(MusterError), connected(cluster):  # the cluster itself may be what failed
-                finished.text = "\n".join([finished.text, *autopsy.account(spec, finished.text)])
+                groups.remove_those_of(autopsy.jobs_of(spec), spec.ray.clean_groups)
+                if failed:
+                    lines = [finished.text, *autopsy.account(spec, finished.text), groups.leftovers()]
+                    finished.text = "\n".join(filter(None, lines))
         then(finished)
 
     with connected(cluster):
@@ -66,9 +71,9 @@ def alone(spec: JobSpec, cluster: str) -> JobSpec:
     config = submitted.config()
     config["metadata"] = config.get("metadata", {}) | {autopsy.MARK: spec.id}
     config.setdefault("runtime_env", {})
-    env = spec.env | {"RAY_ADDRESS": cluster, submitted.CONFIG: json.dumps(config)}
-    if spec.ray.clean_groups:
-        env |= reclaim.variables(spec.ray, {**os.environ, **env}, ENTRY)
+    env = spec.env | {"RAY_ADDRESS": cluster, RAY_JOB: json.dumps(config)}
+    if spec.ray.clean_groups or spec.env or spec.env_templates:
+        env |= hook.variables(spec, {**os.environ, **env}, ENTRY)
     return replace(
         spec, env=env, backend="local", hosts=[], nnodes=None, nproc=1, node_rank=None, endpoint=None,
         master_port=None, task_per_rank=False, cold=True,

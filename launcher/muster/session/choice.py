@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from muster.backends import mpi_use
 from muster.errors import MusterError, say
-from muster.job.allocation import granted_hosts, slurm_groups
+from muster.job.allocation import RAY_JOB, granted_hosts, slurm_groups
 from muster.job.launch import Launch, Seat
 from muster.job.spec import JobSpec
 from muster.job.task import Task, this_task
@@ -85,7 +85,7 @@ def _find_backend(spec: JobSpec, in_task: bool) -> Way | None:
             return _driven(spec, "slurm", f"this is Slurm job {environ.get('SLURM_JOB_ID')}")
     if spec.endpoint:
         return None
-    if spreads and not spec.hosts and (spec.ray.address or "RAY_JOB_CONFIG_JSON_ENV_VAR" in environ):
+    if spreads and not spec.hosts and (spec.ray.address or RAY_JOB in environ):
         return _driven(spec, "ray", "--ray-address was given" if spec.ray.address else "this is a Ray job")
     if is_own_dialect and not in_task:
         mpi_use.detect(spec, thorough=False)

@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import subprocess
-import zlib
 from contextlib import suppress
 
 from muster.control import address
@@ -12,7 +11,7 @@ from muster.errors import MusterError
 from muster.job.allocation import granted_hosts
 from muster.job.hosts import expand
 from muster.job.launch import Seat
-from muster.job.spec import JobSpec
+from muster.job.spec import JobSpec, make_id
 from muster.job.task import Task
 
 _MAX_GUESSES = 4  # of hosts where rank 0 may be
@@ -53,7 +52,7 @@ def take_seat(spec: JobSpec, task: Task) -> Seat:
         addresses = [address.loopback()]
     else:
         key, addresses = _find_rank_0(spec, task, key, size)
-    spec.id = f"{zlib.crc32(os.fsencode(key)):08x}"  # the same in every task
+    spec.id = make_id(os.fsencode(key))  # the same in every task
     seat = Seat(key, (size, size), task.rank, task.rank == 0, addresses)
     port = spec.master_port or (spec.endpoint[1] if spec.endpoint else None)
     seat.ports = [port] if port else address.ports_for(key)

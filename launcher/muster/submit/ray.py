@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from muster.backends.ray import address, submitted
+from muster.backends.ray.backend import refuse_a_driver
 from muster.backends.ray.connection import import_ray, refusal, require_ray
 from muster.errors import MusterError, say
 from muster.job.spec import JobSpec
 from muster.submit import Queue
 
-_USED_UP = ("--backend", "--ray-address", "--ray_address", "--env")
+_ADDRESSES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_USED_UP = ("--ray-address", "--ray_address", "--env")
 _TIMEOUTS = (15, 600)  # to connect, and to be answered; Ray's client has none
 
 
@@ -24,11 +26,16 @@ class RayQueue(Queue):
 
     def __init__(self, spec: JobSpec, options: list[list[str]]) -> None:
         self._spec = spec
-        self._where = where = spec.ray.address or os.environ.get("RAY_API_SERVER_ADDRESS") or address.find(spec.ray)
+        self._where = where = spec.ray.address or next(filter(None, map(os.environ.get, _ADDRESSES)), "auto")
+        if where == "auto":
+            self._where = where = address.find(spec.ray)
+        refuse_a_driver(spec)
         self._entry = shlex.join(["muster", "run", "--backend", "ray", *_arguments(spec, options)])
         self.plan = {"address": where, "working_dir": spec.cwd, "entrypoint": self._entry, "variables": [*spec.env]}
         command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.cwd]
         self.by_hand = f"{shlex.join(command)} -- {self._entry}"
+        if spec.env:
+            self.by_hand += f"\n# with these in its runtime environment: {' '.join(spec.env)}"
 
     def submit(self) -> str:
         spec = self._spec
@@ -51,8 +58,8 @@ class RayQueue(Queue):
 
 def _arguments(spec: JobSpec, options: list[list[str]]) -> list[str]:
     target, *rest = spec.command
-    if spec.kind == "script" and not (os.path.isabs(target) or os.path.exists(target)):
-        raise MusterError(f"there is no script {target} in {spec.cwd}. Check the path.")
+    if spec.kind == "script" and os.path.normpath(target).startswith("../"):
+        raise MusterError(f"only the working folder is shipped, and {target} is outside it. Submit from further up.")
     if target.startswith(spec.cwd + os.sep):  # it is the shipped copy that is to run
         target = os.path.join(".", os.path.relpath(target, spec.cwd))
     kept = [word for words in options if words[0].partition("=")[0] not in _USED_UP for word in words]
@@ -64,7 +71,7 @@ def _client(where: str) -> Iterator[Any]:
     require_ray()
     if "://" not in where and not address.knock(where):  # of a head, Ray asks where its dashboard is
         where = f"http://{where}"
-    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer them to what was typed
+    for name in _ADDRESSES:  # Ray would prefer them to what was typed
         os.environ.pop(name, None)
     import_ray()
     import ray
@@ -82,9 +89,10 @@ def _client(where: str) -> Iterator[Any]:
     except BrokenPipeError:
         raise
     except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
+        size = "" if isinstance(error, ConnectionError) else ", and list large files in .rayignore"
         raise MusterError(
             f"the Ray job service at {where} failed: {str(error).strip()[-1000:]}\nCheck that this is the "
-            "dashboard's address (port 8265 unless changed), and list large files in .rayignore.",
+            f"dashboard's address (port 8265 unless changed){size}.",
             code=1,
         ) from None
 

@@ -51,6 +51,8 @@ class SlurmQueue(Queue):
                 if state != "PENDING":
                     _copy_output(job, facts, offsets)
                 if state in _ENDED.split():
+                    if not offsets and state == "FAILED":
+                        say(f"job {job} left no output at {facts.get('StdOut')}. Do the nodes have that folder?")
                     return _exit_code(job, state, facts["ExitCode"])
                 time.sleep(0.1)
             pause = min(pause * 1.2, 15)  # the controller serves the whole site

@@ -16,7 +16,9 @@ _PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 def given(options: RayOptions) -> str | None:
     # A profile's address of the dashboard is shipped with a submitted job, and has served its purpose.
     is_spent = submitted.config() and "://" in (options.address or "")
-    address = (None if is_spent else options.address) or os.environ.get("RAY_ADDRESS")
+    address = None if is_spent else options.address
+    if not address and (address := os.environ.get("RAY_ADDRESS", "")).startswith("http") and running():
+        return None  # that dashboard's address is for submitting
     return None if address in ("", "auto") else address
 
 

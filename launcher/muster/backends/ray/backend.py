@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 import time
@@ -19,6 +20,7 @@ from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
+from muster.system import files
 from muster.words import fate
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _OF_THE_ENTRYPOINT = ("OMP_NUM_THREADS", "PYTHONBREAKPOINT", "VIRTUAL_ENV", "CONDA_PREFIX", "LD_PRELOAD")
 # Before its first call Ray imports these, if it can, to serialize their objects. That costs 0.3 s.
 _SERIALIZED = ("pyarrow", "pydantic", "starlette")
+_DRIVES_RAY = r"(?m)^[^#\n]*\b(ray\.init|(?:from|import) ray\.(?:train|tune))\b"
 _TRIES = 3  # Ray learns of a node's death later than we do, and until then sends actors there
 
 
@@ -40,6 +43,7 @@ class Ray(Backend):
         super().__init__(spec)
         if spec.hosts:
             raise MusterError("Ray chooses the hosts. Leave them out, and give their number with --nnodes.")
+        refuse_a_driver(spec)
         submitted.take_variables(spec)
         self.hosts = [Host(f"bundle{node}") for node in range(spec.nnodes[1] if spec.nnodes else 1)]
 
@@ -118,6 +122,16 @@ class Ray(Backend):
                 if not isinstance(error, ray.exceptions.RayActorError):
                     break
         raise MusterError(f"Ray could not start muster on {self.hosts[node].name}: {why}.", code=1)
+
+
+def refuse_a_driver(spec: JobSpec) -> None:
+    """Started on every GPU, copies of such a program would each wait for the GPUs that they hold themselves."""
+    if not (spec.ray.driver or spec.nproc) and spec.kind == "script" and os.path.isfile(script := spec.command[0]):
+        if sign := re.search(_DRIVES_RAY, files.read(script, 1 << 20)):
+            raise MusterError(
+                f"{script} seems to drive Ray itself ({sign[1]}). Give --ray-driver to run it once, "
+                "or --nproc-per-node if it is a rank's script after all."
+            )
 
 
 async def _relay(driver: Driver, node: int, actor: Any) -> None:

@@ -1,5 +1,6 @@
 """Removes stale named placement groups: those whose creator's job has ended."""
 
+import shlex
 import time
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from muster.backends.ray.connection import NAMESPACE, connected
 from muster.errors import MusterError, say
 from muster.job.ray import RayOptions
 from muster.job.spec import JobSpec
+from muster.words import beneath
 
 _PATIENCE = 75  # the job of a driver that is cut off reads as running for 62 s
 _POLL = 0.2
@@ -21,7 +23,8 @@ def clean(options: RayOptions, name: str | None, dry_run: bool) -> list[str]:
         stale, held = _survey(options, lambda own: own == name or not (name or options.clean_groups))
         for group, job in held:
             say(f"keeping {_held(group, job)}")
-        _mention_other_namespaces(options, say)
+        if others := leftovers(but=stale):
+            say(others)
         if not dry_run:
             remove([group.placement_group_id for group in stale])
     return [_stale(group) for group in stale]
@@ -40,7 +43,6 @@ def free_names(spec: JobSpec, name: str | None) -> None:
     """Return when the name of muster's own group, and those under --clean-group, are free."""
     options, tell, patience = spec.ray, spec.mention, spec.join_timeout or _PATIENCE
     deadline, told = time.monotonic() + patience, set()
-    _mention_other_namespaces(options, tell)
     while (held := sweep(options, name, tell)) and time.monotonic() < deadline:
         for group, job in held:
             if job.job_id not in told:
@@ -55,6 +57,25 @@ def free_names(spec: JobSpec, name: str | None) -> None:
                 f"gave up after {patience:g} s on {_held(group, job)}. Stop that job, or {way_out}.", code=1
             )
         tell(f"keeping {_held(group, job)}")  # a pattern matches it, but its name may not be needed
+
+
+def remove_those_of(jobs: list[Any], globs: list[str]) -> None:
+    """When a program has ended, its own detached groups are stale, whatever their namespace."""
+    ids = {job.job_id for job in jobs}
+    remove(
+        [row.placement_group_id for row in tables.groups() if row.creator_job_id in ids and matches(row.name, globs)]
+    )
+
+
+def leftovers(but: list[Any] | None = None) -> str:
+    """Names the groups of ended jobs that are still there, in any namespace, and how to remove them."""
+    named = [group for group in tables.groups() if group.name and group not in (but or ())]
+    live = {key for key, job in tables.jobs().items() if not job.is_dead}
+    if not (stale := [group for group in named if group.creator_job_id not in live]):
+        return ""
+    command = shlex.join(["muster", "clean", "--ray-namespace", "*", "--clean-group", stale[0].name])
+    listed = beneath([*map(_title, stale[:5]), *[f"and {len(stale) - 5} more"] * (len(stale) > 5)])
+    return f"Ray jobs that have ended still hold:{listed}\nIf nothing uses them, remove them as in `{command}`."
 
 
 def remove(ids: list[bytes]) -> None:
@@ -76,7 +97,9 @@ def _survey(options: RayOptions, is_meant: Callable[[str], bool]) -> tuple[list[
         group
         for group in tables.groups()
         if (group.ray_namespace == NAMESPACE and group.name and is_meant(group.name))
-        or (group.ray_namespace == _namespace(options) and matches(group.name, options.clean_groups))
+        or (
+            matches(group.ray_namespace, [options.namespace or NAMESPACE]) and matches(group.name, options.clean_groups)
+        )
     ]
     # Read after the groups, so that a job is missing only if it ended so long ago that Ray forgot it.
     live = {key: job for key, job in tables.jobs().items() if not job.is_dead} if found else {}
@@ -84,17 +107,6 @@ def _survey(options: RayOptions, is_meant: Callable[[str], bool]) -> tuple[list[
         [group for group in found if group.creator_job_id not in live],
         [(group, live[group.creator_job_id]) for group in found if group.creator_job_id in live],
     )
-
-
-def _mention_other_namespaces(options: RayOptions, tell: Callable[[str], None]) -> None:
-    if options.clean_groups and not options.namespace:
-        found = {group.ray_namespace for group in tables.groups() if matches(group.name, options.clean_groups)}
-        if others := sorted(found - {NAMESPACE})[:5]:
-            tell(f"--clean-group leaves the groups in {', '.join(others)} alone; --ray-namespace reaches them")
-
-
-def _namespace(options: RayOptions) -> str:
-    return options.namespace or NAMESPACE
 
 
 def _stale(group: Any) -> str:

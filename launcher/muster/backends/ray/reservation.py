@@ -49,8 +49,9 @@ class Reservation:
         else:
             awaited, quiet_for = f"grant {describe(self.bundles)}. Free now: {describe(free)}.", 0
             awaited += " It may add nodes." * (not fit(self.bundles, present))
+            awaited += f"\n{stale}" if (stale := groups.leftovers()) else ""
         if limit and now - since > limit:
-            text = f"gave up after {limit:g} s of waiting for Ray to {awaited} --join-timeout allows more time."
+            text = f"gave up after {limit:g} s of waiting for Ray to {awaited}\n--join-timeout allows more time."
             raise MusterError(text, code=1)
         if now - since > quiet_for and now - self.told_at > _REMINDER:
             self.told_at = now

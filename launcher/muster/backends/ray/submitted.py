@@ -4,16 +4,16 @@ import json
 import os
 from typing import Any
 
+from muster.job.allocation import RAY_JOB
 from muster.job.spec import JobSpec
 
-CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 # Holds the values of --env. All may read an entrypoint, and Ray expands each `$` in a plain variable.
 VARIABLES = "MUSTER_SUBMITTED"
 
 
 def config() -> dict[str, Any]:
     """Its runtime environment and metadata."""
-    return dict(json.loads(os.environ.get(CONFIG) or "{}"))
+    return dict(json.loads(os.environ.get(RAY_JOB) or "{}"))
 
 
 def take_variables(spec: JobSpec) -> None:

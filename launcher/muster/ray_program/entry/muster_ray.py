@@ -12,10 +12,10 @@ _ROOT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 
 def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
     sys.path.append(_ROOT)
-    from muster.ray_program import reclaim
+    from muster.ray_program import hook as ours
 
     sys.path.pop()
-    return reclaim.hook(runtime_env)
+    return ours.hook(runtime_env)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Lets a retried task, or a restarted actor, take back the named group that its dead attempt left.
+"""Takes --env and --clean-group to the workers of a program's Ray job. The program's `ray.init()` calls `hook`.
 
-The program's `ray.init()` calls `hook`, which has every worker of that job wrap `placement_group`.
+Under --clean-group, a retried task or a restarted actor takes back the named group that its dead attempt left.
 """
 
 import functools
+import glob
 import importlib
 import inspect
 import json
@@ -15,35 +16,50 @@ from typing import Any
 from muster.backends.ray import groups
 from muster.errors import say
 from muster.job.ray import RayOptions
+from muster.job.spec import JobSpec
 
-_SETTINGS, _ENV_HOOK = "MUSTER_RAY_RECLAIM", "RAY_RUNTIME_ENV_HOOK"
+_SETTINGS, _ENV_HOOK = "MUSTER_RAY_HOOK", "RAY_RUNTIME_ENV_HOOK"
 
 
-def variables(options: RayOptions, environ: Mapping[str, str], entry: str) -> dict[str, str]:
+def variables(spec: JobSpec, environ: Mapping[str, str], entry: str) -> dict[str, str]:
     return {
-        _SETTINGS: json.dumps([options.clean_groups, options.namespace, environ.get(_ENV_HOOK)]),
+        _SETTINGS: json.dumps([vars(spec.ray), [*spec.env_templates, *spec.env], environ.get(_ENV_HOOK)]),
         _ENV_HOOK: "muster_ray.hook",
         "PYTHONPATH": ":".join(filter(None, [environ.get("PYTHONPATH"), os.path.dirname(entry)])),
     }
 
 
 def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
+    import ray
     from ray._common.utils import load_class
     from ray._private import ray_constants, worker
 
-    globs, namespace, their_hook = json.loads(os.environ[_SETTINGS])
+    settings, names, their_hook = json.loads(os.environ[_SETTINGS])
+    options = RayOptions(**settings)
     runtime_env = dict((load_class(their_hook)(runtime_env) if their_hook else runtime_env) or {})
-    # A submitted job's own set-up hook is already in place there. Ours calls it.
-    runtime_env["env_vars"] = dict(runtime_env.get("env_vars") or {})
-    runtime_env["env_vars"].pop(ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, None)
-    runtime_env["worker_process_setup_hook"] = _set_up(globs, runtime_env.get("worker_process_setup_hook"))
-    # After --max-restarts has started the program again, its last run's detached groups are stale.
-    options = RayOptions(namespace=namespace, clean_groups=globs)
-    worker._post_init_hooks.append(lambda: groups.sweep(options, None, say))
+    theirs = dict(runtime_env.get("env_vars") or {})
+    ours = {name: os.environ[name] for name in names if name in os.environ and name not in theirs}
+    verbatim = {name: ours.pop(name) for name in list(ours) if "$" in ours[name]}  # Ray would expand these
+    runtime_env["env_vars"] = ours | theirs
+    if options.clean_groups or verbatim:
+        # A submitted job's own set-up hook is already in place there. Ours calls it.
+        runtime_env["env_vars"].pop(ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, None)
+        their_set_up = runtime_env.get("worker_process_setup_hook")
+        runtime_env["worker_process_setup_hook"] = _set_up(options.clean_groups, verbatim, their_set_up)
+
+    def sweep() -> None:
+        """Only now is the namespace known in which the program's names could clash."""
+        options.namespace = options.namespace or glob.escape(ray.get_runtime_context().namespace)
+        groups.sweep(options, None, say)
+
+    if options.clean_groups:
+        worker._post_init_hooks.append(sweep)
     return runtime_env
 
 
-def _set_up(globs: list[str], theirs: str | Callable[[], object] | None) -> Callable[[], None]:
+def _set_up(
+    globs: list[str], verbatim: dict[str, str], theirs: str | Callable[[], object] | None
+) -> Callable[[], None]:
     """A closure travels by value, and this one names nothing of muster's, which a worker may lack."""
 
     def set_up_worker() -> None:
@@ -51,13 +67,14 @@ def _set_up(globs: list[str], theirs: str | Callable[[], object] | None) -> Call
         from ray._common.utils import load_class
         from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
+        os.environ.update(verbatim)
         module: Any = importlib.import_module("ray.util.placement_group")
         create = module.placement_group
 
         @functools.wraps(create)
         def placement_group(*arguments: Any, **settings: Any) -> Any:
             name = inspect.signature(create).bind(*arguments, **settings).arguments.get("name")
-            if not name or not any(name == glob or fnmatchcase(name, glob) for glob in globs):
+            if not name or not any(name == each or fnmatchcase(name, each) for each in globs):
                 return create(*arguments, **settings)
             # A retry has the id of the attempt before it, in another worker.
             context = ray.get_runtime_context()
