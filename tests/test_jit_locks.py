@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from jit_support import Site
 
-from muster.jit import Builds, folders
+from muster.jit import folders
+from muster.jit.builds import Builds
 from muster.job.spec import JobSpec
 
 BATON = Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"  # spares importing torch

@@ -120,6 +120,8 @@ def test_a_host_that_refuses_ends_the_job_with_sshs_own_words(desk, own_cluster,
         "run", "--backend", backend, "--hosts", "node[1-3]", desk.write("s.py", SLEEP), on=own_cluster["node1"], code=1
     )
     assert job.verdict.startswith("node3: ") and "port 22: Connection refused" in job.verdict and not job.out
+    alone = desk.run("run", "--backend", backend, "--hosts", "node3", "s.py", on=own_cluster["node1"], code=1)
+    assert "ssh exited with code 255" in alone.verdict
 
 
 def test_a_host_that_hangs_at_login_is_named_within_the_join_timeout(desk, own_cluster):

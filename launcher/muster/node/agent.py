@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from muster.control import messages as m
 from muster.control.state import beat_interval
 from muster.errors import MusterError
-from muster.jit import Builds
+from muster.jit.builds import Builds
 from muster.job import variables
 from muster.job.launch import Launch
 from muster.job.plan import Placement
