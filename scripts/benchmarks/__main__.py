@@ -45,6 +45,15 @@ def start(bench: Bench) -> None:
         bench.race(job, launchers(ranks, script), cpu=True)
 
 
+def first_step(bench: Bench) -> None:
+    """As the DDP job of `start`, but the clock stops when every rank has made its step."""
+    for ranks in (8, len(os.sched_getaffinity(0))):
+        lines = {
+            name: f"export TYPED_AT=$(date +%s.%N); {line}" for name, line in launchers(ranks, "ddp_step.py").items()
+        }
+        bench.race(f"{ranks} ranks, from the command to the first DDP step", lines)
+
+
 def restart(bench: Bench) -> None:
     # Without this variable, torchrun's restart trips over the keys of the attempt before.
     env = f"DEATH={bench.folder}/death TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
@@ -190,7 +199,21 @@ def scale(bench: Bench) -> None:
 
 SUITES = {
     f.__name__: f
-    for f in (start, restart, memory, output, hosts, slurm, cold_build, warm_build, ray, watch, commands, scale)
+    for f in (
+        first_step,
+        start,
+        restart,
+        memory,
+        output,
+        hosts,
+        slurm,
+        cold_build,
+        warm_build,
+        ray,
+        watch,
+        commands,
+        scale,
+    )
 }
 NEED_ROOT = ("hosts", "slurm", "warm_build", "ray", "scale")
 
@@ -199,7 +222,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"some of: {', '.join(SUITES)} (default: all)")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="draw the suites start and restart as an SVG file")
+    parser.add_argument("--chart", type=Path, help="draw the suites first_step, start and restart as an SVG file")
     given = parser.parse_args()
     if unknown := set(given.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
