@@ -1,6 +1,7 @@
 """Runs the real `muster` command, here or on the test cluster, and watches what it leaves."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 MUSTER = str(BIN / "muster")
+TORCH = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 
 
 def until(condition, what="the condition", timeout=90):

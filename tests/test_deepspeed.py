@@ -15,10 +15,11 @@ from muster.cli import deepspeed, deepspeed_hosts
 from muster.errors import MusterError
 from muster.job import deepspeed_env, environment
 from muster.job.hosts import Host
+from muster.node.forkserver.scratch import memory_file
 
 
 def variables(content, **environ):
-    with open(os.memfd_create("env"), "wb", buffering=0) as file:
+    with open(memory_file("env"), "wb", buffering=0) as file:
         file.write(content.encode())
         templates = deepspeed_env.read(f"/proc/self/fd/{file.fileno()}")
     for name, template in templates.items():
@@ -49,7 +50,16 @@ def test_a_variable_file_is_read_as_its_writer_meant_it(content, value):
 
 
 @pytest.mark.parametrize(
-    "line", ["hunter2", "A='hunter2", 'A=hunter2"', "A=hunter2$(id)", "A=${B:-hunter2}", "1=hunter2"]
+    "line",
+    [
+        "hunter2",
+        "A='hunter2",
+        'A=hunter2"',
+        "A=hunter2$(id)",
+        "A=${B:-hunter2}",
+        "1=hunter2",
+        "export A=hunter2; export B=2",
+    ],
 )
 def test_a_line_that_cannot_be_read_is_named_and_its_value_is_not_shown(line):
     with pytest.raises(MusterError, match="line 3: ") as raised:

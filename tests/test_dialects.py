@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from harness import BIN, need
+from harness import BIN, TORCH, need
 from peers import PROBE, Peers, free_port, seen
 
 from muster.cli import deepspeed, torchrun_options
@@ -118,6 +118,8 @@ def assert_same(ours, theirs):
     ("peer", "shape"), [*(("torchrun", s) for s in TORCHRUN), *(("deepspeed", s) for s in DEEPSPEED)]
 )
 def test_ranks_get_the_arguments_variables_and_logs_that_the_real_peer_gives(desk, peers, peer, shape):
+    if peer == "torchrun" and TORCH < (2, 13):
+        pytest.skip("muster follows the later torchrun, whose default run id is a UUID")
     if "--bind" in shape:
         need(shutil.which("numactl"), "the real deepspeed binds with numactl")
     for name in ("probe.py", "probe0.py", "probe1.py"):

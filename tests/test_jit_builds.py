@@ -6,7 +6,7 @@ import signal
 import stat
 
 import pytest
-from harness import until
+from harness import TORCH, until
 from jit_support import Site, bare_venv
 
 # Python's C API compiles in a fraction of a second, and torch/extension.h in half a minute.
@@ -94,6 +94,7 @@ def test_a_build_killed_in_any_way_leaves_no_process_and_the_next_run_succeeds(s
     assert site.compiled() == ["tiny.cpp"]
 
 
+@pytest.mark.skipif(TORCH >= (2, 14), reason="this torch holds a kernel lock, which ends with its owner")
 def test_ranks_that_wait_for_another_jobs_build_go_on_when_that_job_is_killed(site):
     site.hold.touch()
     builder = site.start("run", "train.py")

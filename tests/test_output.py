@@ -127,7 +127,7 @@ def test_on_a_terminal_ranks_see_a_terminal_and_pdb_works(desk, request, where):
         command = f"{' '.join(map(str, on.prefix))} {command}"
 
     def tmux(*arguments):
-        env = desk.env | (on.env if on else {})
+        env = desk.env | (on.env if on else {}) | {"SHELL": "/bin/sh"}
         return subprocess.check_output(["tmux", "-S", "tmux", *arguments], cwd=desk.folder, env=env, text=True)
 
     def expect(text):

@@ -15,6 +15,7 @@ from programs import SLEEP
 
 from muster.cli import torchrun_options
 from muster.errors import MusterError
+from muster.node.forkserver.scratch import memory_file
 from muster.node.logs import Route
 
 
@@ -66,7 +67,7 @@ def test_any_command_line_is_read_or_refused_in_words(words):
 
 @given(st.lists(st.text("ab \n"), max_size=8))
 def test_a_teed_line_is_prefixed_and_sifted_whole_however_it_arrives(pieces):
-    with open(os.memfd_create("matches"), "rb") as matches:
+    with open(memory_file("matches"), "rb") as matches:
         route = Route(prefix=b"[0]:", needles=(b"ab",), matches=os.dup(matches.fileno()))
         shown = b"".join(route.write(piece.encode()) for piece in pieces if piece)
         route.close()
@@ -97,6 +98,11 @@ def test_each_restart_has_its_own_logs_and_the_cause_is_shown_though_redirected(
     for attempt in "01":
         (log,) = desk.folder.glob(f"logs/*/attempt_{attempt}/0/stderr.log")
         assert log.read_text().endswith(f"KeyError: '{attempt}'\n")
+
+
+def test_the_prefix_of_teed_lines_can_name_the_host(desk):
+    options = ["--tee", 1, "--log-dir", "logs", "--log-line-prefix-template", "${hostname}:${rank}: "]
+    assert desk.run("torchrun", *options, desk.write("x.py", "print(1)")).out == f"{os.uname().nodename}:0: 1\n"
 
 
 def test_a_temporary_log_folder_stays_only_if_it_holds_something(desk):

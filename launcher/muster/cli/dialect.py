@@ -47,7 +47,7 @@ class PeerParser(Parser):
             if len(meanings) > 1 and flag not in self.options():
                 raise MusterError(f"{flag} could mean {', '.join(sorted(meanings))}. Write it out.")
         given = self.parse_args([word for group in self.words for word in group])
-        if not command:
+        if not (command or getattr(given, "print_completion", None)):
             raise MusterError(f"there is nothing to run. Name a script, as in `{self.prog} train.py`.")
         # The peers' argparse drops one `--`, whether it stands before the script or right after it.
         if command[1:2] == ["--"] and argv[-len(command) - 1 : -len(command)] != ["--"]:
@@ -110,5 +110,6 @@ def adopt_python(spec: JobSpec) -> None:
     """Where muster lives apart from the peer, as under pipx, ranks get the interpreter that the peer would give."""
     real = None if "python" in spec.sources else find_real(spec.dialect)
     if real and os.path.dirname(real) != os.path.dirname(sys.executable):
-        if named := re.match(r"#!(/\S+/python[\d.]*)\n", files.read(real)):
+        # conda, and pip where the path is long, write a shell script that execs the interpreter.
+        if named := re.match(r"""#!(?:/bin/sh\n'''exec' "?)?(/[^\s"]+/python[\d.]*)["\s]""", files.read(real)):
             spec.python = named[1]

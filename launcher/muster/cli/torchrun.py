@@ -46,6 +46,8 @@ def main(argv: list[str]) -> int:
 
 
 def _beyond_us(given: argparse.Namespace) -> str | None:
+    if given.print_completion:
+        return "torchrun's own completion"
     if not given.standalone and given.rdzv_backend not in (None, "static", "c10d"):
         return f"the rendezvous backend {given.rdzv_backend}"
     if given.rdzv_conf.get("store_type", "tcp").lower() != "tcp":
@@ -130,4 +132,5 @@ def _set_logs(spec: JobSpec, given: argparse.Namespace) -> None:
     logs.redirects, logs.tee = given.redirects or {}, given.tee or {}
     logs.shown_ranks = given.local_ranks_filter or []
     logs.needles = {1: given.duplicate_stdout_filters or [], 2: given.duplicate_stderr_filters or []}
-    logs.prefix = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or logs.prefix
+    template = given.log_line_prefix_template or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+    logs.prefix = template or logs.prefix

@@ -46,6 +46,7 @@ def _switch(text: str) -> bool:
     return bool(values.whole(0)(text))
 
 
+_NO_VARIABLE = {"logs_specs", "numa_binding", "print_completion"}
 _count = values.whole(0)
 _OPTIONS: list[PeerOption] = [
     ("--nnodes", "N|MIN:MAX", values.nnodes, "how many nodes (1)"),
@@ -66,6 +67,7 @@ _OPTIONS: list[PeerOption] = [
     ("--log-dir", "DIR", str, "where log and error files go (a temporary folder)"),
     ("-r --redirects", "STREAMS", streams, "send to files: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3"),
     ("-t --tee", "STREAMS", streams, "send to files and to the console"),
+    ("--log-line-prefix-template", "TEXT", str, "before teed lines: ${role_name}, ${local_rank}, ${rank}, ${hostname}"),
     ("--local-ranks-filter", "RANKS", _each(_count), "show only these local ranks"),
     ("--duplicate-stdout-filters", "TEXTS", needles, "copy teed lines with these to filtered_stdout.log"),
     ("--duplicate-stderr-filters", "TEXTS", needles, "copy teed lines with these to filtered_stderr.log"),
@@ -78,6 +80,7 @@ _OPTIONS: list[PeerOption] = [
     ("--signals-to-handle", "SIGNALS", _each(values.signal_number), "those that stop the job"),
     ("--shutdown-timeout", "SECONDS", values.seconds, "between that signal and KILL (30)"),
     ("--virtual-local-rank", "", _switch, "each rank sees its own GPU only, and has LOCAL_RANK=0"),
+    ("--print-completion", "SHELL", str, "goes to the real torchrun"),
 ]
 
 
@@ -85,7 +88,7 @@ def parse(argv: list[str]) -> tuple[PeerParser, argparse.Namespace, list[str]]:
     parser = PeerParser("torchrun", "muster torchrun --nproc-per-node 8 train.py --lr 3e-4", _OPTIONS)
     readers = {flags.rpartition("--")[2].replace("-", "_"): read for flags, _, read, _ in _OPTIONS if read}
     given, command = parser.read(argv)
-    stand_ins = [(name, f"PET_{name.upper()}") for name in readers.keys() - {"logs_specs", "numa_binding"}]
+    stand_ins = [(name, f"PET_{name.upper()}") for name in readers.keys() - _NO_VARIABLE]
     for name, variable in [*stand_ins, ("shutdown_timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")]:
         if getattr(given, name) is None and os.environ.get(variable):
             try:

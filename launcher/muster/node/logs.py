@@ -136,7 +136,9 @@ class Logs:
             log.litter = [f"{folder}/" for folder in (f"{attempt}/{local}", attempt, self.folder, self.temporary)]
         self.earliest_error = math.inf
         tee, redirects = (each.get(local, each.get(EVERY_RANK, 0)) for each in (options.tee, options.redirects))
-        prefix = string.Template(options.prefix).safe_substitute(role_name=self.spec.role, rank=rank, local_rank=local)
+        prefix = string.Template(options.prefix).safe_substitute(
+            role_name=self.spec.role, rank=rank, local_rank=local, hostname=socket.gethostname()
+        )
         for stream, route in log.routes.items():
             route.shown = not options.shown_ranks or local in options.shown_ranks
             if (tee | redirects) & stream:
