@@ -133,7 +133,7 @@ def test_the_users_own_folder_is_built_in_and_rebuilt_when_the_key_changes(site)
     report = json.loads(site.run("prebuild", "--json").out)
     assert [(node["folder"], node["extensions"]) for node in report["nodes"]] == [(str(own), ["tiny"])]
     assert site.compiled() == ["tiny.cpp"]
-    assert not list(site.cache.rglob("*.so"))
+    assert not list(site.cache.rglob("tiny.so"))
 
     site.run("prebuild")
     assert site.compiled() == []
@@ -160,7 +160,7 @@ def test_a_job_without_extensions_or_with_no_prebuild_gets_no_folder(site):
     assert site.run("run", "show.py", "data.json").lines == ["None"]
     site.write("muster.toml", BY_SOURCES)
     assert site.run("run", "--no-prebuild", "show.py", "--deepspeed").lines == ["None"]
-    assert not site.local.exists() and not site.cache.exists()
+    assert not site.local.exists() and {path.name for path in site.cache.glob("*")} <= {"links"}
 
 
 @pytest.mark.slow

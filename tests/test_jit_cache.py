@@ -87,7 +87,8 @@ def test_only_finished_builds_are_kept_and_a_damaged_entry_is_never_restored(tmp
     node, store, other = tmp_path / "node", tmp_path / "store", tmp_path / "other"
     for name in ("done", "damaged", "locked", "outdated"):
         build(node / name)
-    (node / "locked/lock").touch()
+    (node / "locked/lock").touch(0o755)
+    (node / "done/lock").touch()  # as torch 2.14 leaves it
     (node / "outdated/.ninja_log").unlink()
     assert cache.publish(str(node), str(store), NINJA)
     assert not cache.publish(str(node), str(store), NINJA)

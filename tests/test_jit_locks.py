@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import TORCH
 from jit_support import Site
 
 from muster.jit import folders
@@ -14,6 +15,7 @@ from muster.jit.builds import Builds
 from muster.job.spec import JobSpec
 
 BATON = Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"  # spares importing torch
+pytestmark = pytest.mark.skipif(TORCH >= (2, 14), reason="this torch holds a kernel lock, which ends with its owner")
 
 
 @pytest.fixture
@@ -50,6 +52,15 @@ def builder(site, folder, **settings):
 def kill(job):
     job.process.kill()
     job.wait()
+
+
+def test_the_lock_file_that_a_later_torch_leaves_is_no_sign_of_a_killed_build(site):
+    site.write("later/torch/utils/cpp_extension.py", "from ._filelock import FileLock")
+    site.build.mkdir(parents=True)
+    (site.build / "lock").touch()
+    site.env["PYTHONPATH"] = str(site.folder / "later")
+    site.write("nothing.py", "")
+    assert "lock" not in site.run("run", "nothing.py").err and (site.build / "lock").exists()
 
 
 @pytest.mark.parametrize("where", ["torch's folder", "TORCH_EXTENSIONS_DIR", "the sources"])

@@ -27,13 +27,16 @@ class Builds:
 
     def __init__(self, spec: JobSpec, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
         self._spec, self._environ, self._say = spec, dict(environ), say
+        self._cuda = cuda.Cuda(spec.python, self._environ)
+        # From 2.14, torch holds a kernel lock on a file that stays. No such lock is ever stale.
+        self._has_batons = "import FileLock" not in self._cuda.torch_source("utils/cpp_extension.py")
         self._prebuilder: Prebuilder | None = None
         self._in_tree: list[str] = []
         self._watch: asyncio.Task[None] | None = None
 
     def environment(self) -> dict[str, str]:
         """Variables that must be in place before torch is imported."""
-        variables = cuda.Cuda(self._spec.python, self._environ).variables() | folders.kernel_caches(self._environ)
+        variables = self._cuda.variables() | folders.kernel_caches(self._environ)
         self._environ |= variables
         return variables
 
@@ -53,7 +56,7 @@ class Builds:
     async def between_attempts(self) -> None:
         """Keeps what ranks built, and clears the locks that killed ranks left."""
         # Another job's ranks may be waiting for such a lock, and would load a missing file if it just went.
-        if not (self._prebuilder and self._prebuilder.has_company()):
+        if self._has_batons and not (self._prebuilder and self._prebuilder.has_company()):
             locks.clear_stale(self._build_folders(), self._say)
         if self._prebuilder:
             await self._prebuilder.publish()
@@ -103,7 +106,9 @@ class Builds:
         asked, guessed = ops.wanted(spec, imports, facts, on_cpu)
         try:
             try:
-                self._prebuilder = Prebuilder(interpreter, facts, gpus, self._say) if facts["torch"] else None
+                self._prebuilder = (
+                    Prebuilder(interpreter, facts, gpus, self._has_batons, self._say) if facts["torch"] else None
+                )
             finally:
                 self._guard_locks()
             if self._prebuilder:
@@ -124,6 +129,8 @@ class Builds:
                 self._say(str(finding))  # not an error: the import may be optional
 
     def _guard_locks(self) -> None:
+        if not self._has_batons:
+            return
         build_folders = self._build_folders()
         locks.clear_stale(build_folders, self._say, report=True)
         # Polling a shared file system from every node would cost much and cure nothing.

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from muster.errors import MusterError
 from muster.jit.folders import home_cache, local_root
+from muster.jit.locks import is_busy
 from muster.system.files import listing
 
 RECEIPT = ".muster.json"  # what a folder was built from; it travels with the build
@@ -23,7 +24,7 @@ _MAX_RESTORED = 32  # beside those that a job names; some programs build thousan
 
 def is_finished(folder: str, ninja: str) -> bool:
     """Whether a rank would find nothing to compile here."""
-    if os.path.exists(f"{folder}/lock") or not os.path.exists(f"{folder}/build.ninja"):
+    if is_busy(folder) or not os.path.exists(f"{folder}/build.ninja"):
         return False
     plan = subprocess.run([ninja, "-n"], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     return b"no work to do" in plan.stdout
@@ -75,7 +76,7 @@ def restore(entry: str, folder: str) -> None:
             shutil.rmtree(entry, ignore_errors=True)
             return
         _copy(files, entry, copy)
-        if not os.path.exists(f"{folder}/lock"):
+        if not is_busy(folder):
             with contextlib.suppress(FileNotFoundError):
                 os.rename(folder, f"{copy}.old")
             os.rename(copy, folder)

@@ -23,8 +23,8 @@ class Cuda:
     def __init__(self, python: str, environ: Mapping[str, str]) -> None:
         self._environ = environ
         prefix = os.path.dirname(os.path.dirname(which(python, environ) or python))
-        sites = list(_site_folders(prefix, environ))
-        self._torch_cuda = _torch_cuda(sites)
+        self._sites = sites = list(_site_folders(prefix, environ))
+        self._torch_cuda = _torch_cuda(self.torch_source("version.py"))
         self.wheels = [
             wheel
             for site in sites
@@ -41,6 +41,10 @@ class Cuda:
         self.cudnn = next((root for root, gap in self.cudnn_gaps.items() if not gap), None)
         roots = unique([environ.get("NCCL_HOME"), *self.wheels, *self._condas, self.toolkit, "/usr"])
         self.nccl = next((root for root in roots if _holding(root, "nccl.h")), None)
+
+    def torch_source(self, name: str) -> str:
+        """The start of one of torch's files."""
+        return next(filter(None, (read(f"{site}/torch/{name}") for site in self._sites)), "")
 
     def variables(self) -> dict[str, str]:
         chosen = {"CUDA_HOME": self.toolkit, "CUDNN_PATH": self.cudnn, "NCCL_HOME": self.nccl}
@@ -153,9 +157,8 @@ def _site_folders(prefix: str, environ: Mapping[str, str]) -> Iterator[str]:
     yield from dict.fromkeys(map(os.path.realpath, filter(os.path.isdir, folders)))
 
 
-def _torch_cuda(sites: list[str]) -> str | None:
+def _torch_cuda(text: str) -> str | None:
     """The major version of the CUDA that torch was built with."""
-    text = next(filter(None, (read(f"{site}/torch/version.py") for site in sites)), "")
     values = [line.partition("=")[2].strip(" '\"") for line in text.splitlines() if line.startswith("cuda")]
     return values[0].partition(".")[0] if values and values[0] != "None" else None
 

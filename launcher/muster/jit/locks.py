@@ -1,4 +1,4 @@
-"""torch's `lock` files. Waiters poll for ever, so a builder that is killed hangs every later run."""
+"""torch's `lock` files. Before 2.14 they are batons: waiters poll for ever, so a killed builder hangs later runs."""
 
 import contextlib
 import fcntl
@@ -36,6 +36,11 @@ def is_live(folder: str) -> bool:
             return not is_shared(folder) and _open_elsewhere(file.fileno())
     except OSError:
         return False
+
+
+def is_busy(folder: str) -> bool:
+    """A baton is executable, and counts while it is there. A kernel lock's file counts while it is open."""
+    return os.access(f"{folder}/lock", os.X_OK) or is_live(folder)
 
 
 def clear_stale(folders: list[str], say: Callable[[str], None], report: bool = False) -> None:

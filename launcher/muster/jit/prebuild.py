@@ -23,10 +23,16 @@ FIRST_PROGRESS = 10.0  # seconds; later lines come more rarely
 
 class Prebuilder:
     def __init__(
-        self, interpreter: Interpreter, facts: Mapping[str, Any], gpus: list[str], say: Callable[[str], None]
+        self,
+        interpreter: Interpreter,
+        facts: Mapping[str, Any],
+        gpus: list[str],
+        has_batons: bool,
+        say: Callable[[str], None],
     ) -> None:
         environ = interpreter.environ
         self._interpreter, self._facts, self._say = interpreter, facts, say
+        self._has_batons = has_batons
         self._faults = checks.host_faults(facts, interpreter.python)
         self._key = machine.build_key(facts, gpus, environ)
         cache.size_bound(environ)  # a mistake shows now, and not when the job ends
@@ -122,12 +128,15 @@ class Prebuilder:
             self._say(f"{failure}\n  That was in an earlier run. `muster prebuild {name}` tries again.")
             return False
         # The job may not need it, so it must not wait for a lock that may never go.
-        return not (locks.locked([f"{self.root}/{name}"]) and folders.is_shared(self.root))
+        return not (self._has_baton(name) and folders.is_shared(self.root))
+
+    def _has_baton(self, name: str) -> bool:
+        return self._has_batons and bool(locks.locked([f"{self.root}/{name}"]))
 
     async def _provide(self, extension: Extension, jobs: int, asked: bool) -> None:
         name = extension["name"]
         async with self._exclusive(name):
-            while locks.locked([f"{self.root}/{name}"]):
+            while self._has_baton(name):
                 locks.clear_stale([f"{self.root}/{name}"], self._say)
                 await asyncio.sleep(0.2)
             # Another task or job of this node may have built it, or tried to, while we waited.
