@@ -64,7 +64,9 @@ def test_a_cluster_comes_up_on_the_hosts_guarded_and_silent_and_goes_down_with_t
     address, token = seen["environ"]["RAY_ADDRESS"], seen["environ"]["RAY_AUTH_TOKEN"]
     assert not desk.processes(token)
     stranger = {"RAY_AUTH_TOKEN": "another"}
-    refused = desk.run("run", "--ray-address", address, "rl.py", on=own_cluster["node2"], env=stranger, code=2)
+    refused = desk.run(
+        "run", "--ray-address", address, "--nproc-per-node", 1, "rl.py", on=own_cluster["node2"], env=stranger, code=2
+    )
     assert "did not accept" in refused.verdict
 
     # With these, the one process that would call out has no reason to, and nowhere to report to.
