@@ -9,9 +9,9 @@ import pytest
 from harness import need
 from peers import PROBE, seen
 
+from muster.agent import binding
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
-from muster.node import binding
 from muster.system import nvidia
 from muster.words import fold_numbers
 

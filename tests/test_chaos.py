@@ -59,7 +59,7 @@ def launch(desk, cluster, way, seed, latest):
     print(what)
     job.wait(timeout=100)
     finished = len(list(desk.folder.glob("done*")))
-    assert "muster/" not in job.err.replace("muster/node/forkserver", "") or hit_muster, (what, job)
+    assert "muster/" not in job.err.replace("muster/forkserver", "") or hit_muster, (what, job)
     assert job.code != 0 or finished == 4, (what, job)
     assert job.code == 0 or hit_muster or (job.verdict and not job.verdict.startswith("job ")), (what, job)
     desk.assert_nothing_is_left(timeout=60)

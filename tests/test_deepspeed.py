@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peers import PLACE, PROBE, seen
 
-from muster.cli import deepspeed, deepspeed_hosts
+from muster.cli.dialects import deepspeed, deepspeed_env, deepspeed_hosts
 from muster.errors import MusterError
-from muster.job import deepspeed_env, environment
+from muster.forkserver.scratch import memory_file
+from muster.job import environment
 from muster.job.hosts import Host
-from muster.node.forkserver.scratch import memory_file
 
 
 def variables(content, **environ):

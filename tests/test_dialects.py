@@ -11,7 +11,7 @@ import pytest
 from harness import BIN, TORCH, need
 from peers import PROBE, Peers, free_port, seen
 
-from muster.cli import deepspeed, torchrun_options
+from muster.cli.dialects import deepspeed, torchrun_options
 
 UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # docs/migrating.md has a row for each of these.

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from jit_support import Site, bare_venv, cudnn, toolkit
 
-from muster.jit import folders
-from muster.jit.cuda import Cuda
+from muster.extensions import folders
+from muster.extensions.cuda import Cuda
 from muster.system import files
 
 PROGRAM = "#include <cudnn.h>\nint main() { return CUDNN_MAJOR == 9 && cudnnGetVersion() == 9 ? 0 : 1; }\n"

@@ -8,8 +8,8 @@ import pytest
 from harness import need, need_programs, until
 from programs import SLEEP
 
-from muster.control import cause
-from muster.control.messages import Failure
+from muster.control import diagnosis
+from muster.protocol.messages import Failure
 
 STRAGGLER = """
 import datetime, os, sys, time
@@ -96,7 +96,7 @@ def test_a_death_by_signal_comes_with_what_is_known(desk, deed, name, words):
 
 def test_out_of_memory_is_named_on_the_cgroups_evidence(desk, monkeypatch):
     """The cgroup's files are faked, since a test may not rearrange the machine's own."""
-    from muster.node import evidence
+    from muster.agent import evidence
     from muster.system import cgroup
 
     for name, text in {"events": "oom 0\noom_kill 2\n", "max": str(2 << 30), "peak": str(2 << 30)}.items():
@@ -139,7 +139,7 @@ def test_the_same_exception_on_many_ranks_is_shown_once_and_consequences_take_on
     peers = [
         failure(rank, "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer") for rank in (0, 1)
     ]
-    code, text = cause.explain(peers + [failure(rank, f"KeyError: 'shard {rank}'") for rank in (5, 2, 3, 4)], [])
+    code, text = diagnosis.explain(peers + [failure(rank, f"KeyError: 'shard {rank}'") for rank in (5, 2, 3, 4)], [])
     assert (code, text.splitlines()) == (
         1,
         [

@@ -9,7 +9,7 @@ from harness import BIN
 from jit_support import Site
 
 from muster.errors import MusterError
-from muster.jit import cache, folders, machine
+from muster.extensions import cache, folders, machine
 from muster.system import cgroup
 
 NINJA = str(BIN / "ninja")

@@ -10,8 +10,8 @@ import pytest
 from harness import TORCH
 from jit_support import Site
 
-from muster.jit import folders
-from muster.jit.builds import Builds
+from muster.extensions import folders
+from muster.extensions.builds import Builds
 from muster.job.spec import JobSpec
 
 BATON = Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"  # spares importing torch

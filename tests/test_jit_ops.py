@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muster.errors import MusterError
-from muster.jit import ops
+from muster.extensions import ops
 from muster.job.extensions import Extensions, parse_declared
 from muster.job.spec import JobSpec
 

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from programs import REPORT
 
 from muster.cli import options, profile
-from muster.control import messages as m
-from muster.control.channel import MAX_MESSAGE, Channel
-from muster.driver import road
 from muster.errors import MusterError
 from muster.job import hosts
 from muster.job.allocation import slurm_counts
 from muster.job.spec import JobSpec
+from muster.protocol import messages as m
+from muster.protocol import transport
+from muster.protocol.channel import MAX_MESSAGE, Channel
 from muster.words import fold
 
 
@@ -160,9 +160,11 @@ def test_anything_on_a_channel_is_a_well_typed_message_or_an_error(kind, fields,
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.binary(max_size=2000))), st.integers(1, 5000), st.booleans())
 def test_frames_survive_any_chunking_and_noise_between_them(frames, chunk, padded):
-    way, heard, noise = road.Road(cell=128, padded=padded), [], []
-    stream = b"banner".join([b"", *(road.encode(node, road.output_frame(node, 1, data), way) for node, data in frames)])
-    decoder = road.Decoder(None, lambda rank, _, data: heard.append((rank, data)), noise.append)
+    way, heard, noise = transport.Transport(max_line=128, padded=padded), [], []
+    stream = b"banner".join(
+        [b"", *(transport.encode(node, transport.output_frame(node, 1, data), way) for node, data in frames)]
+    )
+    decoder = transport.Decoder(None, lambda rank, _, data: heard.append((rank, data)), noise.append)
     for at in range(0, len(stream), chunk):
         decoder.feed(stream[at : at + chunk])
     assert heard == frames and noise == ["banner"] * len(frames)

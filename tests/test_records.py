@@ -109,7 +109,7 @@ def test_a_killed_job_reads_as_killed_and_clean_ends_what_a_double_kill_left(des
 
 def test_clean_searches_the_hosts_of_a_job(desk, cluster):
     job = desk.start("run", "--hosts", "node2", desk.write("d.py", DAEMON), 600, on=cluster["node1"]).wait_for("up")
-    (agent,) = filter(cluster["node2"].holds, desk.processes("driver.remote"))
+    (agent,) = filter(cluster["node2"].holds, desk.processes("agent.remote"))
     both = [agent, *agent.children()]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in both:

@@ -76,7 +76,7 @@ def test_hosts_with_ipv6_alone_and_no_names_train(desk, own_cluster):
 def test_hostname_i_is_asked_where_sockets_tell_nothing(desk, cluster, hostname, expected):
     script = """
     import psutil
-    from muster.control import address
+    from muster.system import address
     def forbidden():
         raise PermissionError
     psutil.net_if_addrs = forbidden
@@ -162,7 +162,7 @@ def test_nothing_survives_sigkill_of_any_part(desk, cluster, backend, victim):
             if each.name().startswith(victim) and each.name() != "sshd"
         )
     else:
-        there = filter(cluster[host].holds, desk.processes("boot.py" if victim == "server" else "driver.remote"))
+        there = filter(cluster[host].holds, desk.processes("boot.py" if victim == "server" else "agent.remote"))
         target = min(there, key=lambda process: process.pid)
     target.kill()
     assert job.wait().code

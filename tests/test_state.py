@@ -5,11 +5,11 @@ import signal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from muster.control import messages as m
 from muster.control.state import SILENCE, Job, Phase
-from muster.job.launch import Launch, Seat
+from muster.job.launch import Launch, Rendezvous
 from muster.job.plan import Offer, place
 from muster.job.spec import JobSpec
+from muster.protocol import messages as m
 
 PEER_GONE = "RuntimeError: gloo: Connection closed by peer"
 
@@ -17,7 +17,7 @@ PEER_GONE = "RuntimeError: gloo: Connection closed by peer"
 class Bench:
     def __init__(self, size=(2, 2), **spec):
         self.size, self.now, self.heard = size, 0.0, []
-        self.job = Job(Launch(JobSpec(["t.py"], nnodes=size, **spec), Seat("key", size, by_hand=True)), 0)
+        self.job = Job(Launch(JobSpec(["t.py"], nnodes=size, **spec), Rendezvous("key", size, by_hand=True)), 0)
 
     def send(self, agent, message):
         return self.note(self.job.receive(agent, message, self.now))
@@ -86,7 +86,7 @@ def test_a_long_silence_is_reported_once_and_kills_nothing():
     for _ in range(3):
         bench.wait(SILENCE + 5)
         bench.send(0, m.Stacks([m.Stack("n0", 0, ["t.py:1 in load"])]))
-        bench.send(0, m.Beat(progress=True))
+        bench.send(0, m.Heartbeat(progress=True))
     (notice,) = bench.all(m.Notice)
     assert "is in load" in notice.text and bench.job.phase is Phase.RUN
 

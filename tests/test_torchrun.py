@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from peers import PLACE, PROBE, seen
 from programs import SLEEP
 
-from muster.cli import torchrun_options
+from muster.agent.logs import Route
+from muster.cli.dialects import torchrun_options
 from muster.errors import MusterError
-from muster.node.forkserver.scratch import memory_file
-from muster.node.logs import Route
+from muster.forkserver.scratch import memory_file
 
 
 @pytest.mark.parametrize(

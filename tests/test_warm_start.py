@@ -275,7 +275,7 @@ def test_an_import_that_trips_a_wire_is_left_to_the_ranks(desk, source, reason):
 
 
 def plan_for(desk, command, files):
-    from muster.node.forkserver.scan import Scan
+    from muster.forkserver.scan import Scan
 
     for name, text in files.items():
         desk.write(name, text)

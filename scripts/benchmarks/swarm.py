@@ -5,9 +5,9 @@ import time
 
 import psutil
 
-from muster.control import address
-from muster.control import messages as m
-from muster.control.channel import Channel
+from muster.protocol import messages as m
+from muster.protocol.channel import Channel
+from muster.system import address
 from muster.system.limits import allow_many_files
 
 

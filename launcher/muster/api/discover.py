@@ -5,13 +5,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from muster.control import messages as m
+from muster.agent.membership import Membership
 from muster.errors import MusterError
 from muster.job import variables
-from muster.job.launch import Launch, Seat
+from muster.job.launch import Launch, Rendezvous
 from muster.job.spec import JobSpec
 from muster.job.task import this_task
-from muster.node.membership import Membership
+from muster.protocol import messages as m
 from muster.session import tasks
 
 
@@ -67,7 +67,7 @@ async def _meet(timeout: float) -> dict[str, str]:
     spec = JobSpec([""], task_per_rank=True, join_timeout=timeout, master_addr=os.environ.get("MASTER_ADDR"))
     spec.master_port = int(os.environ.get("MASTER_PORT", 0)) or None
     task = this_task(os.environ)
-    launch = Launch(spec, tasks.take_seat(spec, task) if task else Seat())
+    launch = Launch(spec, tasks.find_rendezvous(spec, task) if task else Rendezvous())
     heard: asyncio.Queue[m.Message] = asyncio.Queue()
     _held.append(membership := Membership(launch, heard.put_nowait, heard.put_nowait))
     await membership.join(slots=1)

@@ -16,12 +16,12 @@ from typing import IO, Any, TypeVar
 
 import cloudpickle
 
-from muster.cli import run
+from muster.cli.commands import run
 from muster.cli.options import OPTIONS
 from muster.errors import MusterError
-from muster.job.errand import python_calling
-from muster.node.forkserver import packages, tree
-from muster.node.forkserver.scratch import memory_file
+from muster.forkserver import packages, tree
+from muster.forkserver.scratch import memory_file
+from muster.system.bootstrap import python_calling
 from muster.words import did_you_mean
 
 T = TypeVar("T")
@@ -143,14 +143,14 @@ def _relay(pipe: IO[bytes], stream: IO[str]) -> None:
 
 def _serve(fd: str) -> None:
     """The other side: reads the job from the file, runs it, and leaves the outcome in its place."""
-    from muster.session.choice import choose
+    from muster.session.resolve import choose
     from muster.session.run import attend
 
     with open(int(fd), "r+b") as file:
         spec = pickle.load(file)
         try:
             way = choose(spec)
-            if way.seat and way.seat.size[1] > 1:
+            if way.rendezvous and way.rendezvous.size[1] > 1:
                 raise MusterError("this process is one of several that were started together. Use muster.discover().")
             end, answers = attend(spec, way)
             outcome = (end.code, end.text, end.rank, answers)

@@ -9,23 +9,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from muster.control import address
-from muster.driver.road import Road
 from muster.errors import MusterError
-from muster.job import environment
-from muster.job.errand import python_calling
+from muster.job import devices, environment
 from muster.job.hosts import Host
-from muster.job.launch import Launch, Seat
+from muster.job.launch import Launch, Rendezvous
 from muster.job.spec import JobSpec
-from muster.node import devices
+from muster.protocol.transport import Transport
+from muster.system import address
+from muster.system.bootstrap import python_calling
 from muster.words import fold
 
 if TYPE_CHECKING:
-    from muster.driver.driver import Driver
+    from muster.frontend.driver import Driver
 
 
 class Backend:
-    road = Road()
+    transport = Transport()
     replaces_lost_nodes = False
 
     def __init__(self, spec: JobSpec) -> None:
@@ -42,15 +41,15 @@ class Backend:
         """A backend adds to this what it alone knows."""
         spec, count = self.spec, len(self.hosts)
         spec.hosts = self.hosts
-        seat = Seat(size=(min(spec.nnodes[0], count) if spec.nnodes else count, count))
-        seat.names = [host.name for host in self.hosts]
-        seat.ports = [spec.master_port] if spec.master_port else []
-        if not self.road.reaches_all:  # the others cannot be told where node 0 listens
-            seat.addresses = [spec.master_addr] if spec.master_addr else address.ways_to(seat.names[0])
-            seat.ports = seat.ports or address.ports_for(seat.key)
-        seat.slots = 1 if spec.task_per_rank else None
+        rendezvous = Rendezvous(size=(min(spec.nnodes[0], count) if spec.nnodes else count, count))
+        rendezvous.names = [host.name for host in self.hosts]
+        rendezvous.ports = [spec.master_port] if spec.master_port else []
+        if not self.transport.reaches_all:  # the others cannot be told where node 0 listens
+            rendezvous.addresses = [spec.master_addr] if spec.master_addr else address.ways_to(rendezvous.names[0])
+            rendezvous.ports = rendezvous.ports or address.ports_for(rendezvous.key)
+        rendezvous.slots = 1 if spec.task_per_rank else None
         granted = {name: os.environ[name] for name in devices.VARIABLES if name in os.environ}
-        return Launch(spec, seat, environment.for_other_hosts(os.environ), socket.gethostname(), granted)
+        return Launch(spec, rendezvous, environment.for_other_hosts(os.environ), socket.gethostname(), granted)
 
     def describe(self) -> list[str]:
         """What `run` would do, for --dry-run."""
@@ -66,7 +65,7 @@ class Backend:
     def agent_command(self, node: int | str) -> list[str]:
         """`node` is the agent's index, or the variable in which it will find that."""
         python = self.spec.python if self.spec.wrapper else sys.executable
-        return [*self.spec.wrapper, *python_calling(python, "muster.driver.remote"), str(node)]
+        return [*self.spec.wrapper, *python_calling(python, "muster.agent.remote"), str(node)]
 
     def spread(self, default: Callable[[Host], int]) -> None:
         """Make each rank a task, with an agent of its own."""

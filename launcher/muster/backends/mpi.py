@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 from muster.backends import mpi_use
 from muster.backends.base import Backend
-from muster.control import address
-from muster.driver.road import LAUNCH_VARIABLE, Road
 from muster.errors import MusterError
+from muster.job import devices
 from muster.job.allocation import granted_hosts
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.mpi import FLAVOURS
 from muster.job.spec import JobSpec
-from muster.node import devices
+from muster.protocol.transport import LAUNCH_VARIABLE, Transport
+from muster.system import address
 
 if TYPE_CHECKING:
-    from muster.driver.driver import Driver
+    from muster.frontend.driver import Driver
 
 _PROGRAMS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.hydra", "mpiexec.mpich")
 
@@ -31,7 +31,7 @@ _PROGRAMS = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.hydra", "mpiexec.mp
 class Mpi(Backend):
     # mpirun mixes what it reads from different tasks, in chunks of 4 KiB or more. Open MPI's stdout is a
     # terminal, which is read in chunks of any size, so the frames take stderr.
-    road = Road(cell=512, padded=True, stream=2, reaches_all=False)
+    transport = Transport(max_line=512, padded=True, stream=2, reaches_all=False)
 
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)

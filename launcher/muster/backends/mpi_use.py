@@ -20,9 +20,9 @@ def detect(spec: JobSpec, thorough: bool = True) -> None:
     if spec.task_per_rank is None and spec.dialect != "torchrun" and spec.kind != "program":
         with suppress(OSError, MusterError):
             if thorough or (os.path.isfile(spec.command[0]) and "mpi4py" in files.read(spec.command[0], 1 << 20)):
-                from muster.node.foresight import foresee
+                from muster.agent.scan_ahead import scan_ahead
 
-                spec.task_per_rank = foresee(spec).uses_mpi
+                spec.task_per_rank = scan_ahead(spec).uses_mpi
     if spec.task_per_rank:
         if spec.max_restarts:
             raise MusterError("an MPI task can start MPI only once, so it cannot restart. Leave out --max-restarts.")

@@ -20,7 +20,7 @@ from muster.words import fate
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from muster.driver.driver import Driver, Line
+    from muster.frontend.driver import Connection, Driver
 
 _FOR_SSH = {"-t": "ConnectTimeout", "-l": "User"}
 _ENDED = b"@muster-ended:"
@@ -43,12 +43,12 @@ class Pdsh(Ssh):
         return [shlex.join(self._pdsh(first_pipe=100))]
 
     async def run(self, driver: Driver) -> None:
-        from muster.driver import process
+        from muster.frontend import process
 
         # The shells find their pipes by number, so those must stand in a row.
         first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
-        lines: dict[bytes, Line] = {}
-        endings: dict[Line, str] = {}
+        lines: dict[bytes, Connection] = {}
+        endings: dict[Connection, str] = {}
         for node, host in enumerate(self.hosts):
             theirs, ours = os.pipe()
             os.dup2(theirs, first_pipe + node, inheritable=False)
@@ -84,7 +84,7 @@ class Pdsh(Ssh):
         return ["pdsh", *self.options, *options, "sh", "-c", script.replace("%", "%%"), "sh", "%n"]
 
 
-def _sort(lines: dict[bytes, Line], stream: int, endings: dict[Line, str]) -> Callable[[bytes], None]:
+def _sort(lines: dict[bytes, Connection], stream: int, endings: dict[Connection, str]) -> Callable[[bytes], None]:
     """Hands each line of pdsh's output to the host that it came from, and pdsh's own words to all."""
     rest = b""
 

@@ -11,7 +11,7 @@ from muster.errors import MusterError
 from muster.job.spec import JobSpec
 
 if TYPE_CHECKING:
-    from muster.driver.driver import Driver
+    from muster.frontend.driver import Driver
 
 # There is no terminal to prompt on, and a dead peer is to be noticed.
 _OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=10", "-oServerAliveCountMax=5"]

@@ -1,10 +1,11 @@
-"""The `muster` command. Each subcommand is a module with `main(argv) -> int`, imported only when named."""
+"""The `muster` command."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from muster import __version__
 from muster.errors import MusterError, say
@@ -62,10 +63,48 @@ def _run(command: str, argv: list[str]) -> int:
     from muster.cli.parser import HelpAsked
 
     try:
-        return int(importlib.import_module(f"muster.cli.{command}").main(argv))
+        return entry_point(command)(argv)
     except HelpAsked as asked:
         print(asked.parser.format_help(), end="")
         return 0
+
+
+def entry_point(command: str) -> Callable[[list[str]], int]:
+    """Only the command that was named is imported."""
+    match command:
+        case "run":
+            from muster.cli.commands.run import main
+        case "torchrun":
+            from muster.cli.dialects.torchrun import main
+        case "deepspeed":
+            from muster.cli.dialects.deepspeed import main
+        case "submit":
+            from muster.cli.commands.submit import main
+        case "ps":
+            from muster.cli.commands.ps import main
+        case "show":
+            from muster.cli.commands.show import main
+        case "logs":
+            from muster.cli.commands.logs import main
+        case "stacks":
+            from muster.cli.commands.stacks import main
+        case "stop":
+            from muster.cli.commands.stop import main
+        case "doctor":
+            from muster.cli.commands.doctor import main
+        case "prebuild":
+            from muster.cli.commands.prebuild import main
+        case "env":
+            from muster.cli.commands.env import main
+        case "clean":
+            from muster.cli.commands.clean import main
+        case "shims":
+            from muster.cli.commands.shims import main
+        case "completion":
+            from muster.cli.commands import completion
+
+            return partial(completion.main, commands=COMMANDS, entry_point=entry_point)
+    return main
 
 
 def _help() -> str:

@@ -5,12 +5,12 @@ import os
 import shlex
 from typing import Any
 
+from muster.agent.node_setup import prepare_node
+from muster.agent.scan_ahead import scan_ahead
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
-from muster.node.foresight import foresee
-from muster.node.setting import settle
-from muster.session.choice import Way, choose
+from muster.session.resolve import Way, choose
 from muster.words import numbered
 
 
@@ -34,14 +34,14 @@ def show(spec: JobSpec, as_json: bool) -> int:
 
 
 def _nodes(launch: Launch, way: Way) -> list[dict[str, Any]]:
-    spec, seat = launch.spec, launch.seat
+    spec, rendezvous = launch.spec, launch.rendezvous
     if way.backend:
         counts = [(host.name, spec.slots_on(host)) for host in spec.hosts]
     elif spec.setup or spec.wrapper:  # a dry run must not run those
         counts = [(os.uname().nodename, spec.slots_on(None))]
     else:
-        counts = [(os.uname().nodename, settle(launch).slots)]
-    nodes, first = [], 0 if way.backend or seat.size[1] == 1 else None
+        counts = [(os.uname().nodename, prepare_node(launch).slots)]
+    nodes, first = [], 0 if way.backend or rendezvous.size[1] == 1 else None
     for host, slots in counts:
         ranks = None if first is None or slots is None else list(range(first, first + slots))
         nodes.append({"host": host, "slots": slots, "ranks": ranks})
@@ -55,7 +55,7 @@ def _warm_start(spec: JobSpec) -> dict[str, list[str]]:
         why = "it is not Python" if spec.kind == "program" else why
         return {"preload": [], "not_preloaded": [why]}
     try:
-        scan = foresee(spec)
+        scan = scan_ahead(spec)
     except MusterError as error:
         return {"preload": [], "not_preloaded": [str(error)]}
     return {"preload": scan.preloads, "not_preloaded": scan.notes or ["it imports nothing else that is listed as safe"]}

@@ -12,8 +12,8 @@ import muster
 from muster.cli import options, values
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
-from muster.job.textfile import read_text
 from muster.system.files import listing
+from muster.system.textfile import read_text
 from muster.words import did_you_mean
 
 PROJECT_FILE = "muster.toml"

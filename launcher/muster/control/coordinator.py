@@ -6,18 +6,18 @@ import math
 import socket
 from collections.abc import Callable
 
-from muster.control import messages as m
-from muster.control.address import StorePort, join_address, loopback
-from muster.control.channel import Channel
 from muster.control.roster import LEADER
 from muster.control.state import Job, Outbox, Phase
 from muster.errors import MusterError
 from muster.job.launch import Launch
+from muster.protocol import messages as m
+from muster.protocol.channel import Channel
+from muster.system.address import StorePort, join_address, loopback
 
-BEAT = 2.0
+HEARTBEAT = 2.0
 
 
-def patience(launch: Launch) -> float:
+def node_timeout(launch: Launch) -> float:
     """How long a node may be silent. An elastic job goes on without it, so it decides sooner."""
     return 10 if launch.spec.elastic else 30
 
@@ -34,7 +34,7 @@ class Coordinator:
         self.alarm: asyncio.TimerHandle | None = None
 
     async def serve(self, listener: socket.socket) -> None:
-        self.server = await Channel.serve(listener, self.launch.seat.key, self._attend)
+        self.server = await Channel.serve(listener, self.launch.rendezvous.key, self._attend)
         self._beat()
 
     def send(self, message: m.Message) -> None:
@@ -54,13 +54,13 @@ class Coordinator:
 
     def _beat(self) -> None:
         # Counting beats, and not seconds, keeps a stall of our own from looking like everyone else's.
-        beat = m.encode(m.Beat())
+        beat = m.encode(m.Heartbeat())
         for agent, channel in list(self.channels.items()):
             channel.missed += 1
             channel.send(beat)
-            if channel.missed * BEAT > patience(self.launch):
-                self._lose(agent, f"no word from it for {patience(self.launch):g} s; it is down or cut off")
-        self.loop.call_later(BEAT, self._beat)
+            if channel.missed * HEARTBEAT > node_timeout(self.launch):
+                self._lose(agent, f"no word from it for {node_timeout(self.launch):g} s; it is down or cut off")
+        self.loop.call_later(HEARTBEAT, self._beat)
 
     def _act(self, outbox: Outbox) -> None:
         if any(isinstance(message, m.Start) for _, message in outbox):
@@ -89,7 +89,7 @@ class Coordinator:
     def _open_store(self, outbox: Outbox) -> None:
         """Each attempt gets a store of its own, so that no rank can read a dead peer's keys."""
         spec = self.launch.spec
-        if self.server and self.launch.seat.index is not None and not spec.elastic:
+        if self.server and self.launch.rendezvous.index is not None and not spec.elastic:
             self.server.close()  # everyone is here, and the port may be the one that the store needs
         if self.store:
             self.store.release()

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from muster.control import messages as m
-from muster.control.address import is_loopback
-from muster.job.launch import Seat
+from muster.job.launch import Rendezvous
 from muster.job.plan import Offer, Placement, place
+from muster.protocol import messages as m
+from muster.system.address import is_loopback
 from muster.words import fold, fold_texts, numbered
 
 LEADER = 0  # the agent that the coordinator lives in
 
 
 class Roster:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat  # the leader's
-        self.least, self.most = seat.size
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous = rendezvous  # the leader's
+        self.least, self.most = rendezvous.size
         self.members: dict[int, m.Join] = {}
         self.prepared: dict[int, m.Prepared] = {}
         self._by_index: dict[int | None, m.Join] = {}
@@ -37,7 +37,7 @@ class Roster:
                 f"the nodes disagree on the job's size: {self.hosts([LEADER])} says {_size(self.least, most)} "
                 f"and {host} says {_size(join.least, join.most)}. Give every node the same --nnodes."
             )
-        if (join.index is None) != (self.seat.index is None):
+        if (join.index is None) != (self.rendezvous.index is None):
             return f"{host} meets the others in another way. Give every node the same rendezvous options."
         if twin := self._by_index.get(join.index):
             return (
@@ -54,19 +54,19 @@ class Roster:
         return fold(self.members[agent].host for agent in agents if agent in self.members)
 
     def missing(self) -> str:
-        if self.seat.index is None or self.least < self.most:
+        if self.rendezvous.index is None or self.least < self.most:
             here = self.hosts(self.members)
             return f"{self.least - len(self.members)} more of {self.least} nodes; here so far: {here}"
         absent = [index for index in range(self.most) if index not in self._by_index]
-        if self.seat.names:
-            return fold(self.seat.names[index] for index in absent)
+        if self.rendezvous.names:
+            return fold(self.rendezvous.names[index] for index in absent)
         return f"{numbered('node rank', absent)} of {self.most} nodes"
 
     def problems(self) -> tuple[int, str]:
         """The exit code and the words for the nodes that could not prepare."""
         failed = {agent: each for agent, each in self.prepared.items() if each.problem}
         texts = ((self.members[agent].host, each.problem) for agent, each in failed.items())
-        name_hosts = self.most > 1 or bool(self.seat.names)
+        name_hosts = self.most > 1 or bool(self.rendezvous.names)
         return max(each.code for each in failed.values()), fold_texts(texts, name_hosts)
 
     def plan(self, named_master: str | None) -> dict[int, Placement]:

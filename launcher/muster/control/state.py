@@ -19,11 +19,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from muster.control import cause
-from muster.control import messages as m
-from muster.control.address import loopback_hint
+from muster.control import diagnosis
 from muster.control.roster import LEADER, Roster
-from muster.job.launch import Launch
+from muster.job.launch import Launch, loopback_hint
+from muster.protocol import messages as m
 
 Outbox = list[tuple[int, m.Message]]
 
@@ -76,16 +75,16 @@ class Survey:
     answers: list[m.Stacks] = field(default_factory=list)
 
 
-def beat_interval(hang_timeout: float | None) -> float:
+def heartbeat_interval(hang_timeout: float | None) -> float:
     return min(2.0, (hang_timeout or math.inf) / 4)
 
 
 class Job:
     def __init__(self, launch: Launch, now: float) -> None:
-        self.spec, self.seat, self.join_timeout = launch.spec, launch.seat, launch.join_timeout
-        self.least, self.most = launch.seat.size
+        self.spec, self.rendezvous, self.join_timeout = launch.spec, launch.rendezvous, launch.join_timeout
+        self.least, self.most = launch.rendezvous.size
         self.phase, self.now = Phase.GATHER, now
-        self.roster = Roster(launch.seat)
+        self.roster = Roster(launch.rendezvous)
         self.members, self.prepared = self.roster.members, self.roster.prepared
         self.number, self.restarts = -1, launch.restarts
         self.attempt = Attempt()
@@ -146,7 +145,7 @@ class Job:
             case m.Stacks() if agent in self.survey.unanswered:
                 self.survey.answers.append(message)
                 self._answered(agent)
-            case m.Beat(progress=True) if self.phase is Phase.RUN:
+            case m.Heartbeat(progress=True) if self.phase is Phase.RUN:
                 self._watch_for_silence()
             case m.Failed(n) | m.Done(n) | m.Rewind(n) | m.Stopped(n) if (
                 n != self.number or agent not in attempt.agents
@@ -173,7 +172,9 @@ class Job:
                     1, f"gave up after {self.join_timeout:g} s of waiting for {self.roster.missing()}. {_ADVICE}"
                 )
             case Timer.WAITING:
-                self._tell(self.members, m.Notice(f"waiting for {self.roster.missing()}{loopback_hint(self.seat)}"))
+                self._tell(
+                    self.members, m.Notice(f"waiting for {self.roster.missing()}{loopback_hint(self.rendezvous)}")
+                )
                 self.timers[Timer.WAITING] = self.now + 30
             case Timer.PREPARING:
                 slow = self.roster.hosts(self.members.keys() - self.prepared.keys())
@@ -248,7 +249,7 @@ class Job:
 
     def _wait_for_nodes(self) -> None:
         self.timers[Timer.JOIN] = self.now + self.join_timeout
-        self.timers[Timer.WAITING] = self.now + (3 if self.seat.by_hand else 10)
+        self.timers[Timer.WAITING] = self.now + (3 if self.rendezvous.by_hand else 10)
 
     def _start(self) -> None:
         plan = self.roster.plan(self.spec.local_addr or self.spec.master_addr)
@@ -268,10 +269,10 @@ class Job:
 
     def _on_failure(self, failure: m.Failure) -> None:
         self.attempt.failures.append(failure)
-        if self.phase is Phase.RUN and cause.is_consequence(failure):
+        if self.phase is Phase.RUN and diagnosis.is_consequence(failure):
             self.phase = Phase.INQUIRE
             self.timers[Timer.SETTLE] = self.now + _SETTLE
-        elif self.phase in (Phase.RUN, Phase.INQUIRE) and not cause.is_consequence(failure):
+        elif self.phase in (Phase.RUN, Phase.INQUIRE) and not diagnosis.is_consequence(failure):
             self._stop()
 
     def _on_loss(self, agent: int, why: str) -> None:
@@ -279,8 +280,8 @@ class Job:
         if agent in self.prepared and self.prepared[agent].problem:
             return  # its problem is about to end the job
         self.roster.forget(agent)
-        if self.phase is Phase.GATHER and not self.seat.by_hand:
-            self._finish(1, cause.explain([m.Failure(host, None, 1, why)], [])[1], node_lost=True)
+        if self.phase is Phase.GATHER and not self.rendezvous.by_hand:
+            self._finish(1, diagnosis.explain([m.Failure(host, None, 1, why)], [])[1], node_lost=True)
         elif agent not in self.attempt.agents or self.phase is Phase.GATHER:
             self._gather()
         else:
@@ -299,7 +300,7 @@ class Job:
     def _on_halt(self, halt: m.Halt) -> None:
         # A scheduler's signal can kill ranks before it reaches an agent. Any other failure came first.
         if not self.halt and all(
-            failure.code in (-halt.signal, 128 + halt.signal) or cause.is_consequence(failure)
+            failure.code in (-halt.signal, 128 + halt.signal) or diagnosis.is_consequence(failure)
             for failure in self.attempt.failures
         ):
             self.halt = halt
@@ -316,7 +317,7 @@ class Job:
             return
         # Progress is reported with the next beat, so allow for one.
         limit = self.spec.hang_timeout or SILENCE
-        self.timers[Timer.QUIET] = self.now + limit + beat_interval(self.spec.hang_timeout)
+        self.timers[Timer.QUIET] = self.now + limit + heartbeat_interval(self.spec.hang_timeout)
         self.suspect_hang = False
 
     def _ask_stacks(self, request: m.AskStacks) -> None:
@@ -344,14 +345,14 @@ class Job:
             self._stop()
         elif self.phase is Phase.RUN and self.suspect_hang:
             self.suspect_hang = False
-            if building or cause.in_debugger(stacks):
+            if building or diagnosis.in_debugger(stacks):
                 self._watch_for_silence()
             elif self.spec.hang_timeout:
-                self.attempt.hang = cause.explain_silence(self.spec.hang_timeout, stacks, fatal=True)
+                self.attempt.hang = diagnosis.explain_silence(self.spec.hang_timeout, stacks, fatal=True)
                 self._stop()
             else:
                 self.silence_reported = True
-                self._tell(self.members, m.Notice(cause.explain_silence(SILENCE, stacks, fatal=False)))
+                self._tell(self.members, m.Notice(diagnosis.explain_silence(SILENCE, stacks, fatal=False)))
 
     # Stopping.
 
@@ -361,7 +362,7 @@ class Job:
         self._cancel(Timer.QUIET, Timer.SETTLE)
         self.timers[Timer.GIVE_UP] = self.now + self.spec.grace + _UNKILLABLE
         # A rank that raised is left to finish its traceback and its exit handlers.
-        spare = [each.rank for each in attempt.failures if each.rank is not None and not cause.is_consequence(each)]
+        spare = [each.rank for each in attempt.failures if each.rank is not None and not diagnosis.is_consequence(each)]
         self._tell(attempt.agents, m.Stop(int(number), from_outside, spare))
 
     def _emptied(self, agent: int) -> None:
@@ -381,12 +382,12 @@ class Job:
         elif attempt.free_restart:
             code, text = 1, attempt.free_restart
         elif attempt.hang:
-            code, text = cause.HUNG, attempt.hang
+            code, text = diagnosis.HUNG, attempt.hang
         else:
-            code, text = cause.explain(attempt.failures, attempt.stacks)
+            code, text = diagnosis.explain(attempt.failures, attempt.stacks)
         self._tell([LEADER], m.Ended(self.number, text, attempt.usage))
         lost = any(failure.rank is None for failure in attempt.failures)
-        replaceable = self.least < self.most or self.seat.index is None
+        replaceable = self.least < self.most or self.rendezvous.index is None
         if not self.restarts_allowed or code == 0 or (lost and not replaceable):
             return self._finish(code, text, node_lost=lost and self.restarts_allowed)
         if not attempt.free_restart:
@@ -401,7 +402,7 @@ class Job:
     def _finish(self, code: int, text: str, node_lost: bool = False) -> None:
         self.phase, self.timers = Phase.OVER, {}
         halted_by = self.halt.signal if self.halt else 0
-        rank = cause.root_of(self.attempt.failures).rank if self.attempt.failures and not self.halt else None
+        rank = diagnosis.root_of(self.attempt.failures).rank if self.attempt.failures and not self.halt else None
         self._tell(self.members, m.Finished(code, text, self.restarts, node_lost, halted_by, rank))
 
     def _tell(self, agents: Iterable[int], message: m.Message) -> None:

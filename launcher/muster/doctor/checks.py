@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from muster.doctor import probes
-from muster.jit import checks, folders, machine, mpi
-from muster.jit.checks import Finding, first_error, first_line, pip_install
-from muster.jit.child import Interpreter, TaskFailed
-from muster.jit.cuda import Cuda, cuda_major, header_version
+from muster.extensions import checks, folders, machine, mpi
+from muster.extensions.checks import Finding, first_error, first_line, pip_install
+from muster.extensions.child import Interpreter, TaskFailed
+from muster.extensions.cuda import Cuda, cuda_major, header_version
 from muster.job.mpi import flavour_of
 from muster.system.files import listing
 from muster.words import counted

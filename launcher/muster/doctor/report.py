@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from muster.jit.checks import Finding
+from muster.extensions.checks import Finding
 from muster.words import counted, fold
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from muster.errors import MusterError
-from muster.job.textfile import read_lines
+from muster.system.textfile import read_lines
 
 MAX_HOSTS = 100_000
 

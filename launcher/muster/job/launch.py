@@ -1,13 +1,14 @@
-"""What an agent is told when it starts. It travels by the backend's own road, never on the channel."""
+"""What an agent is told when it starts. It travels by the backend's own transport, never on the channel."""
 
 import os
 from dataclasses import dataclass, field
 
 from muster.job.spec import JobSpec
+from muster.system.address import is_loopback
 
 
 @dataclass
-class Seat:
+class Rendezvous:
     """One agent's place in the job, and how it finds the others. The defaults make a job of one node."""
 
     key: str = field(default_factory=lambda: os.urandom(16).hex())
@@ -25,7 +26,7 @@ class Seat:
 @dataclass
 class Launch:
     spec: JobSpec
-    seat: Seat
+    rendezvous: Rendezvous
     environ: dict[str, str] = field(default_factory=dict)  # on top of the node's own
     origin: str = ""  # the driver's host
     origin_devices: dict[str, str] = field(default_factory=dict)  # what was granted there
@@ -38,4 +39,14 @@ class Launch:
 
     @property
     def join_timeout(self) -> float:
-        return self.spec.join_timeout or (600 if self.seat.by_hand else 60)
+        return self.spec.join_timeout or (600 if self.rendezvous.by_hand else 60)
+
+
+def loopback_hint(rendezvous: Rendezvous) -> str:
+    """Several nodes on one host may well meet on loopback, so this is said and not refused."""
+    if not (rendezvous.by_hand and rendezvous.addresses and is_loopback(rendezvous.addresses[0])):
+        return ""
+    return (
+        f"\n  {rendezvous.addresses[0]} is a loopback address, so only nodes on this host can meet there."
+        "\n  If the nodes are on several hosts, give them all node 0's name or address."
+    )

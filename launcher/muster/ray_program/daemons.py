@@ -6,7 +6,7 @@ import site
 from typing import Any
 from unittest import mock
 
-from muster.node import devices
+from muster.job import devices
 
 # Without a place to go, not even the report that reporting is off is sent.
 _SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}

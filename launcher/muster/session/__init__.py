@@ -1,1 +1,1 @@
-"""Runs a JobSpec: chooses the way, and puts a front together with an agent or a driver."""
+"""Runs a JobSpec: chooses the way, and puts a frontend together with an agent or a driver."""

@@ -6,13 +6,13 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from muster.control import address
 from muster.errors import MusterError
 from muster.job.allocation import granted_hosts
 from muster.job.hosts import expand
-from muster.job.launch import Seat
+from muster.job.launch import Rendezvous
 from muster.job.spec import JobSpec, make_id
 from muster.job.task import Task
+from muster.system import address
 
 _MAX_GUESSES = 4  # of hosts where rank 0 may be
 _BINDING_ASKED = ("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile")
@@ -37,7 +37,7 @@ def unpin() -> None:
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
 
 
-def take_seat(spec: JobSpec, task: Task) -> Seat:
+def find_rendezvous(spec: JobSpec, task: Task) -> Rendezvous:
     size = task.size or task.local_size * _count_nodes(spec)
     if task.nodes and spec.nnodes and not spec.nnodes[0] <= len(task.nodes) <= spec.nnodes[1]:
         raise MusterError(f"--nnodes is {spec.nnodes[1]}, but srun has started {len(task.nodes)}. Make them agree.")
@@ -53,13 +53,13 @@ def take_seat(spec: JobSpec, task: Task) -> Seat:
     else:
         key, addresses = _find_rank_0(spec, task, key, size)
     spec.id = make_id(os.fsencode(key))  # the same in every task
-    seat = Seat(key, (size, size), task.rank, task.rank == 0, addresses)
+    rendezvous = Rendezvous(key, (size, size), task.rank, task.rank == 0, addresses)
     port = spec.master_port or (spec.endpoint[1] if spec.endpoint else None)
-    seat.ports = [port] if port else address.ports_for(key)
-    seat.names = task.nodes if len(task.nodes) == size else []
+    rendezvous.ports = [port] if port else address.ports_for(key)
+    rendezvous.names = task.nodes if len(task.nodes) == size else []
     if per_rank:
-        seat.slots, seat.local = 1, (task.local_rank, task.local_size)
-    return seat
+        rendezvous.slots, rendezvous.local = 1, (task.local_rank, task.local_size)
+    return rendezvous
 
 
 def _count_nodes(spec: JobSpec) -> int:

@@ -15,16 +15,16 @@ from muster.backends.base import Backend
 from muster.backends.ray import address, relay, submitted
 from muster.backends.ray.connection import NAMESPACE, connected
 from muster.backends.ray.reservation import Reservation
-from muster.control import messages as m
 from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
+from muster.protocol import messages as m
 from muster.system import files
 from muster.words import fate
 
 if TYPE_CHECKING:
-    from muster.driver.driver import Driver
+    from muster.frontend.driver import Driver
 
 # Ours go before each node's own, in which a runtime environment names that node's copies.
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -94,7 +94,7 @@ class Ray(Backend):
         try:
             # After the loss of a node, this lasts until Ray has placed its bundle again.
             while not (await asyncio.wait([starts], timeout=1))[0]:
-                self.reservation.account(lambda text: driver.front.post(m.Notice(text)), since)
+                self.reservation.account(lambda text: driver.frontend.post(m.Notice(text)), since)
             for node, name in enumerate(starts.result()):
                 driver.names[node] = self.hosts[node].name = name
             await asyncio.gather(*(_relay(driver, node, actors[node]) for node in nodes))

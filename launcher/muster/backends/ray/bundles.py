@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from muster.errors import MusterError
+from muster.job.devices import VARIABLES
 from muster.job.spec import JobSpec
-from muster.node.devices import VARIABLES
 from muster.words import counted
 
 Resources = dict[str, float]

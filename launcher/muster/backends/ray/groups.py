@@ -13,7 +13,7 @@ from muster.job.ray import RayOptions
 from muster.job.spec import JobSpec
 from muster.words import beneath
 
-_PATIENCE = 75  # the job of a driver that is cut off reads as running for 62 s
+_TIMEOUT = 75  # the job of a driver that is cut off reads as running for 62 s
 _POLL = 0.2
 
 
@@ -41,20 +41,20 @@ def sweep(options: RayOptions, name: str | None, tell: Callable[[str], None]) ->
 
 def free_names(spec: JobSpec, name: str | None) -> None:
     """Return when the name of muster's own group, and those under --clean-group, are free."""
-    options, tell, patience = spec.ray, spec.mention, spec.join_timeout or _PATIENCE
-    deadline, told = time.monotonic() + patience, set()
+    options, tell, timeout = spec.ray, spec.mention, spec.join_timeout or _TIMEOUT
+    deadline, told = time.monotonic() + timeout, set()
     while (held := sweep(options, name, tell)) and time.monotonic() < deadline:
         for group, job in held:
             if job.job_id not in told:
                 told.add(job.job_id)
-                tell(f"waiting up to {patience:g} s for {_held(group, job)}")
+                tell(f"waiting up to {timeout:g} s for {_held(group, job)}")
         time.sleep(_POLL)
     for group, job in held:
         is_ours = (group.ray_namespace, group.name) == (NAMESPACE, name)
         if is_ours or group.name in options.clean_groups:
             way_out = "give this one another --name" if is_ours else "wait for its end"
             raise MusterError(
-                f"gave up after {patience:g} s on {_held(group, job)}. Stop that job, or {way_out}.", code=1
+                f"gave up after {timeout:g} s on {_held(group, job)}. Stop that job, or {way_out}.", code=1
             )
         tell(f"keeping {_held(group, job)}")  # a pattern matches it, but its name may not be needed
 

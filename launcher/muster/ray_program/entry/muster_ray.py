@@ -20,6 +20,6 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
 
 if __name__ == "__main__":
     sys.path.append(_ROOT)
-    from muster.ray_program import keeper
+    from muster.ray_program import cluster_node
 
-    keeper.main()
+    cluster_node.main()

@@ -1,0 +1,123 @@
+"""Ships the working folder, and has a Ray job run `muster run` in it."""
+
+import json
+import logging
+import math
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from muster.backends.queue import Queue
+from muster.backends.ray import address, submitted
+from muster.backends.ray.backend import refuse_a_driver
+from muster.backends.ray.connection import import_ray, refusal, require_ray
+from muster.errors import MusterError, say
+from muster.job.spec import JobSpec
+
+_ADDRESSES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_USED_UP = ("--ray-address", "--ray_address", "--env")
+_TIMEOUTS = (15, 600)  # to connect, and to be answered; Ray's client has none
+
+
+class RayQueue(Queue):
+    name = "Ray"
+
+    def __init__(self, spec: JobSpec, options: list[list[str]]) -> None:
+        self._spec = spec
+        self._where = where = spec.ray.address or next(filter(None, map(os.environ.get, _ADDRESSES)), "auto")
+        if where == "auto":
+            self._where = where = address.find(spec.ray)
+        refuse_a_driver(spec)
+        self._entry = shlex.join(["muster", "run", "--backend", "ray", *_arguments(spec, options)])
+        self.plan = {"address": where, "working_dir": spec.cwd, "entrypoint": self._entry, "variables": [*spec.env]}
+        command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.cwd]
+        self.by_hand = f"{shlex.join(command)} -- {self._entry}"
+        if spec.env:
+            self.by_hand += f"\n# with these in its runtime environment: {' '.join(spec.env)}"
+
+    def submit(self) -> str:
+        spec = self._spec
+        variables = {
+            submitted.VARIABLES: json.dumps(spec.env).replace("$", "\\u0024"),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 5),  # `ray job stop` would kill after 3 s
+        }
+        runtime = {"working_dir": spec.cwd, "env_vars": variables}
+        with _client(self._where) as client:
+            job: str = client.submit_job(entrypoint=self._entry, submission_id=f"muster-{spec.id}", runtime_env=runtime)
+        return job
+
+    def how_to_stop(self, job: str) -> str:
+        return shlex.join(["ray", "job", "stop", "--address", self._where, job])
+
+    def follow(self, job: str) -> int:
+        with _client(self._where) as client:
+            return _follow(client, job)
+
+
+def _arguments(spec: JobSpec, options: list[list[str]]) -> list[str]:
+    target, *rest = spec.command
+    if spec.kind == "script" and os.path.normpath(target).startswith("../"):
+        raise MusterError(f"only the working folder is shipped, and {target} is outside it. Submit from further up.")
+    if target.startswith(spec.cwd + os.sep):  # it is the shipped copy that is to run
+        target = os.path.join(".", os.path.relpath(target, spec.cwd))
+    kept = [word for words in options if words[0].partition("=")[0] not in _USED_UP for word in words]
+    return [*kept, "--", target, *rest]
+
+
+@contextmanager
+def _client(where: str) -> Iterator[Any]:
+    require_ray()
+    if "://" not in where and not address.knock(where):  # of a head, Ray asks where its dashboard is
+        where = f"http://{where}"
+    for name in _ADDRESSES:  # Ray would prefer them to what was typed
+        os.environ.pop(name, None)
+    import_ray()
+    import ray
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):  # type: ignore[misc]
+        def _do_request(self, *arguments: Any, **settings: Any) -> Any:
+            return super()._do_request(*arguments, **{"timeout": _TIMEOUTS, **settings})
+
+    logging.disable(logging.INFO)
+    try:
+        yield Client(where)
+    except ray.exceptions.AuthenticationError:
+        raise refusal(where) from None
+    except BrokenPipeError:
+        raise
+    except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
+        size = "" if isinstance(error, ConnectionError) else ", and list large files in .rayignore"
+        raise MusterError(
+            f"the Ray job service at {where} failed: {str(error).strip()[-1000:]}\nCheck that this is the "
+            f"dashboard's address (port 8265 unless changed){size}.",
+            code=1,
+        ) from None
+
+
+def _follow(client: Any, job: str) -> int:
+    import asyncio
+
+    async def copy() -> None:
+        own_lines = ("Runtime env is setting up.", f"Running entrypoint for job {job}: ")
+        at_start = True
+        async for text in client.tail_job_logs(job):
+            while at_start and any(words in text.partition("\n")[0] for words in own_lines):
+                text = text.partition("\n")[2]
+            at_start = at_start and not text
+            print(text, end="", flush=True)
+
+    asyncio.run(copy())
+    info = client.get_job_info(job)
+    code: int | None = info.driver_exit_code
+    if not info.status.is_terminal():
+        raise MusterError(f"lost the output of Ray job {job}, which goes on. See `ray job logs -f {job}`.", 1)
+    if info.status == "STOPPED":
+        raise MusterError(f"Ray job {job} was stopped.", code=143)
+    if code is None:
+        raise MusterError(f"Ray job {job} failed: {info.message}", code=1)
+    if code == 127 and "muster: not found" in info.message.replace("command not", "not"):
+        say("the cluster has no `muster` command. Install muster beside Ray on every node.")
+    return 128 - code if code < 0 else code

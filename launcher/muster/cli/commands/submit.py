@@ -1,0 +1,72 @@
+"""`muster submit`: has Slurm or Ray run `muster run` later, with the same options."""
+
+import json
+import os
+import shutil
+import sys
+
+from muster.agent.node_setup import check_script
+from muster.backends.queue import Queue
+from muster.cli.commands import run
+from muster.errors import MusterError
+
+# sbatch's options that take no value, or take one only after "=".
+_SBATCH_SWITCHES = (
+    "--contiguous --exclusive --get-user-env --hold --ignore-pbs --nice --no-kill --no-requeue --overcommit "
+    "--oversubscribe --parsable --propagate --reboot --requeue --spread-job --stepmgr --test-only "
+    "--use-min-nodes --verbose -H -O -Q -k -s -v"
+)
+_OURS_ALONE = ("--backend", "--wait", "--dry-run", "--json")
+
+
+def main(argv: list[str]) -> int:
+    parser = run.make_parser(
+        "submit",
+        "Queue a job on Slurm or Ray, and print its id. Options that muster does not know go to sbatch.",
+        "muster submit --backend slurm --nnodes 4 --time 2:00:00 --gpus-per-node 8 train.py",
+    )
+    parser.add_argument("--wait", action="store_true", help="follow the output, and exit with the job's code")
+    groups, command = parser.group(argv, _takes_value)
+    ours = [group for group in groups if parser.action(group[0].partition("=")[0])]
+    foreign = [group for group in groups if group not in ours]
+    given = parser.parse_args([word for group in ours for word in group])
+    spec = run.make_spec(given, command)
+    again = [group for group in ours if group[0].partition("=")[0] not in _OURS_ALONE]
+    moves = spec.setup or spec.wrapper or any(word.startswith(("-D", "--chdir")) for word in argv + spec.sbatch)
+    if spec.kind == "script" and not (moves or os.path.isabs(command[0])):
+        check_script(spec, os.environ)  # now, and not after hours in the queue
+    queue: Queue
+    names_ray = spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")
+    if spec.backend == "ray" or (spec.backend == "auto" and names_ray):
+        from muster.backends.ray.queue import RayQueue
+
+        if foreign:
+            if foreign[0][0].startswith(("--runtime-env", "--working-dir")):
+                raise MusterError(f"that is Ray's option. Type `ray job submit {foreign[0][0]} ... -- muster run ...`.")
+            parser.error(f"unrecognized arguments: {foreign[0][0]}")
+        queue = RayQueue(spec, again)
+    elif spec.backend == "slurm" or (spec.backend == "auto" and shutil.which("sbatch")):
+        from muster.backends.slurm.queue import SlurmQueue
+
+        spec.sbatch += [word for group in foreign for word in group]
+        queue = SlurmQueue(spec, again)
+    else:
+        raise MusterError("jobs are submitted to Slurm or to Ray. Give --backend slurm, or --ray-address.")
+    if given.dry_run:
+        print(json.dumps(queue.plan) if given.json else queue.by_hand)
+        return 0
+    job = queue.submit()
+    if not (given.wait and job):
+        print(json.dumps({"id": job}) if given.json else job)
+        return 0
+    try:
+        # Now stdout belongs to the job.
+        print(json.dumps({"id": job}) if given.json else f"muster: submitted {queue.name} job {job}", file=sys.stderr)
+        return queue.follow(job)
+    except KeyboardInterrupt:
+        raise MusterError(f"job {job} goes on; `{queue.how_to_stop(job)}` ends it.", code=130) from None
+
+
+def _takes_value(option: str) -> bool:
+    is_whole = "=" in option or (not option.startswith("--") and len(option) > 2)
+    return not is_whole and option not in _SBATCH_SWITCHES.split()

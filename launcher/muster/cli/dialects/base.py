@@ -1,0 +1,115 @@
+"""What both dialects need of the command that they stand in for: its way of reading options, and the real thing."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from muster.cli import options
+from muster.cli.parser import Parser
+from muster.errors import MusterError, say
+from muster.job.environment import SHIM_MARK
+from muster.job.spec import JobSpec, Kind
+from muster.system import files
+
+# The flags, the value's name (none for a switch), how to read it, and the help.
+DialectOption = tuple[str, str, Callable[[str], Any] | None, str]
+
+
+class DialectParser(Parser):
+    """The peer's options, and then muster's own. One of the peer's that was not given is None."""
+
+    def __init__(self, peer: str, example: str, table: list[DialectOption]) -> None:
+        description = f"Start a job from {peer}'s arguments. muster's own options may stand among them."
+        usage = f"muster {peer} [options] SCRIPT [ARGUMENTS...]"
+        super().__init__(peer, description, example, usage=usage)
+        self.peer = peer
+        for flags, metavar, read, text in table:
+            long = [flag[2:] for flag in flags.split() if flag.startswith("--")]
+            spellings = [f"--{name.replace(*pair)}" for name in long for pair in ("_-", "-_")]
+            how: dict[str, Any] = {"metavar": metavar, "type": read} if metavar else {"action": "store_true"}
+            self.add_argument(*dict.fromkeys([*flags.split(), *spellings]), default=None, help=text, **how)
+        self.of_peer = self.options()
+        options.add_placement(self)
+        options.add_job(self)
+
+    def read(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        self.argv = argv
+        groups, command = self.group(argv)
+        self.words = [[self._in_full(word), *value] for word, *value in groups]
+        for flag in (word.partition("=")[0] for word, *_ in self.words):
+            meanings = {known.replace("_", "-") for known in self.options() if known.startswith(flag)}
+            if len(meanings) > 1 and flag not in self.options():
+                raise MusterError(f"{flag} could mean {', '.join(sorted(meanings))}. Write it out.")
+        given = self.parse_args([word for group in self.words for word in group])
+        if not (command or getattr(given, "print_completion", None)):
+            raise MusterError(f"there is nothing to run. Name a script, as in `{self.prog} train.py`.")
+        # The peers' argparse drops one `--`, whether it stands before the script or right after it.
+        if command[1:2] == ["--"] and argv[-len(command) - 1 : -len(command)] != ["--"]:
+            del command[1]
+        return given, command
+
+    def action(self, word: str) -> argparse.Action | None:
+        switches = re.fullmatch(r"-[mq]+(\w)", word)  # as in -mt 3
+        return super().action(f"-{switches[1]}" if switches else self._in_full(word))
+
+    def _in_full(self, word: str) -> str:
+        """A prefix means the peer's option wherever it would without muster's."""
+        prefix, equals, value = word.partition("=")
+        for known in (self.of_peer, self.options()) if re.fullmatch(r"--\S+", prefix) else ():
+            matches = {self._option_string_actions[flag]: flag for flag in known if flag.startswith(prefix)}
+            if prefix in known:
+                break
+            if len(matches) == 1:
+                return f"{matches.popitem()[1]}{equals}{value}"
+        return word
+
+    def hand_over(self, given: argparse.Namespace, what: str) -> int:
+        """Become the real command, with the same arguments."""
+        said = f"{what} is not something that muster does itself"
+        flags = [word.partition("=")[0] for word, *_ in self.words if word.startswith("--")]
+        if ours := [flag for flag in flags if flag not in (*self.of_peer, "--dry-run", "--json")]:
+            raise MusterError(f"{said}, and the real {self.peer} has no {ours[0]}. Leave out one of the two.")
+        if not (real := find_real(self.peer)):
+            raise MusterError(f"{said}, and the real {self.peer} is not on PATH. Install it.", code=127)
+        say(f"{said}; handing over to {real}")
+        command = [real, *self.argv]
+        if given.dry_run:
+            for flag in {"--dry-run", "--json"}.intersection(flags, command):
+                command.remove(flag)
+            line = shlex.join(command)
+            print(json.dumps({"backend": self.peer, "commands": [line]}, indent=2) if given.json else line)
+            return 0
+        try:
+            os.execv(real, command)
+        except OSError as error:
+            raise MusterError(f"cannot run {real}: {error.strerror}. Install it again.", code=126) from None
+
+
+def kind_of(given: argparse.Namespace) -> Kind:
+    if given.module and given.no_python:
+        raise MusterError("--module asks for Python, and --no-python for none. Give one of them.")
+    return "module" if given.module else "program" if given.no_python else "script"
+
+
+def find_real(peer: str) -> str | None:
+    """The one beside muster, or else the first on PATH that is no shim."""
+    for folder in [os.path.dirname(sys.executable), *os.get_exec_path()]:
+        if found := shutil.which(peer, path=folder or "."):
+            if not os.path.exists(os.path.join(os.path.dirname(os.path.realpath(found)), SHIM_MARK)):
+                return found
+    return None
+
+
+def adopt_python(spec: JobSpec) -> None:
+    """Where muster lives apart from the peer, as under pipx, ranks get the interpreter that the peer would give."""
+    real = None if "python" in spec.sources else find_real(spec.dialect)
+    if real and os.path.dirname(real) != os.path.dirname(sys.executable):
+        # conda, and pip where the path is long, write a shell script that execs the interpreter.
+        if named := re.match(r"""#!(?:/bin/sh\n'''exec' "?)?(/[^\s"]+/python[\d.]*)["\s]""", files.read(real)):
+            spec.python = named[1]

@@ -1,1 +1,0 @@
-"""The two ends of a driven job, and the road between them."""

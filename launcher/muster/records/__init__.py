@@ -1,0 +1,1 @@
+"""What is kept of each job on disk: `recorder` writes it, and `store` reads it."""
