@@ -13,15 +13,18 @@ from muster.agent.forkserver_client import ForkServerClient
 from muster.agent.logs import Logs
 from muster.agent.membership import Membership
 from muster.agent.node_setup import NodeSetup, prepare_node
+from muster.agent.preload_denylist import PreloadDenylist
 from muster.agent.ranks import Ranks, Uplink
 from muster.control.state import heartbeat_interval
 from muster.errors import MusterError
 from muster.extensions.builds import Builds
+from muster.forkserver import wire
 from muster.forkserver.scratch import memory_file
 from muster.job import devices, variables
 from muster.job.launch import Launch
 from muster.job.plan import Placement
 from muster.protocol import messages as m
+from muster.protocol.signals import PASSED_ON
 from muster.system.pipes import path_of, write_all
 from muster.system.waiting import cancel, in_thread, together
 
@@ -129,7 +132,20 @@ class Agent:
         for name in late:  # they may be those of a job that we run inside
             environ.pop(name, None)
         late += [devices.granted(environ)[0]] if spec.virtual_local_rank else []
-        self.fork_server = ForkServerClient(spec, setting.python, environ, late, self._on_event)
+        signals = {*spec.stop_signals, *PASSED_ON, signal.SIGTERM, spec.requeue_on or signal.SIGTERM}
+        config = wire.Configure(
+            kind=spec.kind,
+            target=spec.command[0],
+            cold=spec.cold or bool(spec.bind),  # libraries count their CPUs as they load
+            preload=spec.preload,
+            denied={},
+            late_variables=late,
+            checks_mpi=spec.dialect == "run" or bool(spec.task_per_rank),
+            task_per_rank=bool(spec.task_per_rank),
+            signals=list(map(int, signals)),
+        )
+        denylist = PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0]))
+        self.fork_server = ForkServerClient(setting.python, spec.command, environ, config, denylist, self._on_event)
 
     async def _prepare(self) -> MusterError | None:
         assert self.fork_server
@@ -160,7 +176,7 @@ class Agent:
             case m.Finished():
                 self._finish(message)
             case m.Rewind(_, modules, reason) if self.fork_server:
-                self.fork_server.unfit(modules, reason)
+                self.fork_server.deny(modules, reason)
             case m.Pass(number):
                 self.pass_on(number)
             case m.Input() if self.ranks and self.ranks.keyboard:
@@ -221,9 +237,9 @@ class Agent:
     async def _let_signals_settle(self) -> None:
         await asyncio.sleep(_SCHEDULER_SWEEP if self.launch.signals_everyone else _PLAIN_SWEEP)
 
-    def _on_event(self, *event: Any) -> None:
+    def _on_event(self, event: wire.Event) -> None:
         if self.ranks:
-            self.ranks.on_event(*event)
+            self.ranks.on_event(event)
 
     def _say(self, text: str) -> None:
         self.uplink.post(m.Notice(text, self.host))

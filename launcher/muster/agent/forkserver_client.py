@@ -1,40 +1,46 @@
 """The agent's end of the fork server: starts it, starts it again when it must, and cleans up if it dies."""
 
 import asyncio
-import marshal
 import os
 import signal
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 from muster import forkserver
 from muster.agent.preload_denylist import PreloadDenylist, changed_at, unchanged
 from muster.errors import MusterError
 from muster.forkserver import tree, wire
 from muster.forkserver.scratch import memory_file
-from muster.job.spec import JobSpec
-from muster.protocol.signals import PASSED_ON
+from muster.system import debug
 from muster.words import beneath, fate
 
 BOOT = os.path.join(os.path.dirname(forkserver.__file__), "boot.py")
 
 
 class ForkServerClient:
+    """Gives orders to this node's fork server, and passes on what the server and its ranks report."""
+
     def __init__(
-        self, spec: JobSpec, python: str, environ: dict[str, str], late: list[str], on_event: Callable[..., None]
+        self,
+        python: str,
+        command: Sequence[str],
+        environ: dict[str, str],
+        config: wire.Configure,
+        denylist: PreloadDenylist,
+        on_event: Callable[[wire.Event], None],
     ) -> None:
-        self.spec, self.python, self.environ, self.late, self.on_event = spec, python, environ, late, on_event
+        self.python, self.command, self.environ, self.config = python, command, environ, config
+        self.denylist, self.on_event = denylist, on_event
         self.loop = asyncio.get_running_loop()
-        self.denylist = PreloadDenylist(spec)
         self.imports: asyncio.Future[frozenset[str]] = self.loop.create_future()
         self.sources: dict[str, int] = {}
         self.stale = False
         self.process: subprocess.Popen[bytes] | None = None
         # Children that we had before, such as the `tee` of `muster run ... > >(tee log)`, are not the job's.
-        self.bystanders = _children_so_far()
+        tree.bystanders.update(_children_so_far())
         tree.adopt_orphans()
         self.reports, self.reports_for_ranks = socket.socketpair(type=socket.SOCK_DGRAM)
         self.reports.setblocking(False)
@@ -49,13 +55,14 @@ class ForkServerClient:
             self._start()
         return preloaded
 
-    def send(self, *message: Any, fds: Sequence[int] = ()) -> None:
+    def send(self, order: wire.Order, fds: Sequence[int] = ()) -> None:
+        debug.log("to the fork server", order)
         with suppress(OSError):  # we shall read its EOF
-            wire.send(self.link, *message, fds=fds)
+            wire.send(self.link, order, fds)
         while self.process and self._has_news():  # or, with many ranks, each would wait for the other to read
             self._read()
 
-    def unfit(self, modules: list[str], reason: str) -> bool:
+    def deny(self, modules: list[str], reason: str) -> bool:
         """A rank found these wrong for it. Returns whether that is news."""
         news = not self.denylist.refused.keys() >= set(modules)
         self.denylist.learn(modules, reason, self.sources)
@@ -73,44 +80,35 @@ class ForkServerClient:
         self.link.close()
         if _has_children():  # the server's orphans
             session = os.getsid(0)
-            tree.kill_descendants(lambda each: each.session == session or each.pid in self.bystanders)
+            tree.kill_descendants(lambda each: each.session == session or each.pid in tree.bystanders)
 
     def _start(self) -> None:
         self.close()
-        spec, agent = self.spec, os.getpid()
         self.ready: asyncio.Future[list[str] | None] = self.loop.create_future()
         self.stale = False
         self.link, theirs = socket.socketpair()
-        self.words = open(memory_file("fork-server"), errors="replace")  # noqa: SIM115
+        self.output = open(memory_file("fork-server"), errors="replace")  # noqa: SIM115
         task_fd = [int(self.environ["PMI_FD"])] if self.environ.get("PMI_FD", "").isdigit() else []
+        # A mask outlives exec, so no signal for the job can end the server before it has its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.config.signals)
         try:
             with theirs:
                 self.process = subprocess.Popen(
-                    [self.python, "-u", BOOT, str(theirs.fileno()), *spec.command],
+                    [self.python, "-u", BOOT, str(theirs.fileno()), str(os.getpid()), *self.command],
                     env=self.environ,
                     stdin=subprocess.DEVNULL,
-                    stdout=self.words,
-                    stderr=self.words,
+                    stdout=self.output,
+                    stderr=self.output,
                     pass_fds=[theirs.fileno(), *task_fd],
                     start_new_session=True,
-                    preexec_fn=lambda: _detach(agent, spec),
                 )
         except OSError as error:
             raise MusterError(f"cannot start {self.python}: {error.strerror}. Check --python.") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.loop.add_reader(self.link, self._read)
-        settings = {
-            "kind": spec.kind,
-            "target": spec.command[0],
-            "cold": spec.cold or bool(spec.bind),  # libraries count their CPUs as they load
-            "preload": spec.preload,
-            "refused": self.denylist.refused,
-            "late": self.late,
-            # Under the peers, a script that makes worlds of one process runs, and so it must go on doing.
-            "checks_mpi": spec.dialect == "run" or bool(spec.task_per_rank),
-            "task_per_rank": bool(spec.task_per_rank),
-            "signals": _watched_signals(spec),
-        }
-        self.send("configure", settings, fds=[self.reports_for_ranks.fileno()])
+        self.config.denied = self.denylist.refused
+        self.send(self.config, fds=[self.reports_for_ranks.fileno()])
 
     def _has_news(self) -> bool:
         try:
@@ -123,57 +121,51 @@ class ForkServerClient:
         if not self._has_news():
             return
         try:
-            (verb, *details), _ = wire.receive(self.link)
+            message, _ = wire.receive(self.link)
         except EOFError:
             return self._on_death()
-        if verb == "scanned":
-            imports, self.sources = details
-            if not self.imports.done():
-                self.imports.set_result(frozenset(imports))
-        elif verb == "ready":
-            self.ready.set_result(details[0])
-        elif verb == "refused":
-            module, reason, path = details
-            self.denylist.learn([module], reason, {path: changed_at(path)})
-            self.close()
-            self.ready.set_result(None)
-        else:
-            self._read_reports()  # a rank's last report comes before the news of its exit
-            self.on_event(verb, *details)
+        self._read_reports()  # a rank's last report comes before the news of its exit
+        self._on_message(message)
 
     def _read_reports(self) -> None:
         with suppress(BlockingIOError):
             while True:
-                self.on_event(*marshal.loads(self.reports.recv(wire.MAX_REPORT)))
+                self._on_message(wire.unpack(self.reports.recv(wire.MAX_REPORT)))
+
+    def _on_message(self, message: wire.Message) -> None:
+        debug.log("from the fork server", message)
+        match message:
+            case wire.Scanned(imports, sources):
+                self.sources = sources
+                if not self.imports.done():
+                    self.imports.set_result(frozenset(imports))
+            case wire.Ready(preloaded):
+                self.ready.set_result(preloaded)
+            case wire.Rejected(module, reason, path):
+                self.denylist.learn([module], reason, {path: changed_at(path)})
+                self.close()
+                self.ready.set_result(None)
+            case _:
+                self.on_event(cast(wire.Event, message))
 
     def _on_death(self) -> None:
         assert self.process
         process = self.process
         self.close()
-        self.words.seek(0)
-        words = beneath(self.words.read().splitlines()[-10:])
+        self.output.seek(0)
+        output = beneath(self.output.read().splitlines()[-10:])
         code = process.returncode
         if not self.imports.done():
             self.imports.set_result(frozenset())
         if self.ready.done():
             self.stale = True
-            self.on_event("orphaned", f"muster's fork server {fate(code)}, and took the ranks with it{words}")
-        elif code < 0 and code != -signal.SIGKILL and self.sources and not self.spec.cold:
-            self.spec.cold = True  # an import crashed; let the ranks meet it, and show its stack
+            self._on_message(wire.ServerDied(code, output))
+        elif code < 0 and code != -signal.SIGKILL and self.sources and not self.config.cold:
+            self.config.cold = True  # an import crashed; let the ranks meet it, and show its stack
             self.ready.set_result(None)
         else:
-            text = f"{self.python} {fate(code)} before any rank had started.{words}"
+            text = f"{self.python} {fate(code)} before any rank had started.{output}"
             self.ready.set_exception(MusterError(f"{text}\nCheck that interpreter and --python.", code=1))
-
-
-def _watched_signals(spec: JobSpec) -> list[int]:
-    numbers = {*spec.stop_signals, *PASSED_ON, signal.SIGTERM, spec.requeue_on or signal.SIGTERM}
-    return [int(number) for number in numbers]
-
-
-def _detach(agent: int, spec: JobSpec) -> None:
-    tree.die_with(agent)
-    signal.pthread_sigmask(signal.SIG_SETMASK, _watched_signals(spec))
 
 
 def _has_children() -> bool:

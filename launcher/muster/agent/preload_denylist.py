@@ -5,7 +5,6 @@ import os
 import zlib
 from contextlib import suppress
 
-from muster.job.spec import JobSpec
 from muster.system import files
 from muster.system.folders import cache_home
 
@@ -22,8 +21,10 @@ def changed_at(path: str) -> int:
 
 
 class PreloadDenylist:
-    def __init__(self, spec: JobSpec) -> None:
-        job = os.fsencode("\0".join([spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0])]))
+    """Those of one script. It is kept in the cache, so that later launches do not try them again."""
+
+    def __init__(self, python: str, dialect: str, script: str) -> None:
+        job = os.fsencode("\0".join([python, dialect, script]))
         self._path = os.path.join(cache_home(), "warm", f"{zlib.crc32(job):08x}.json")
         self._known: dict[str, tuple[str, dict[str, int]]] = {}
         with suppress(OSError, ValueError, TypeError, AttributeError), open(self._path) as file:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from muster.agent import stacks
 from muster.agent.evidence import Evidence
@@ -17,7 +17,7 @@ from muster.agent.logs import Logs, RankLog
 from muster.agent.node_setup import NodeSetup
 from muster.agent.output import Output
 from muster.agent.remote_stdin import RemoteStdin
-from muster.forkserver import tree
+from muster.forkserver import tree, wire
 from muster.forkserver.scratch import memory_file
 from muster.job import devices, variables
 from muster.job.launch import Launch
@@ -26,6 +26,7 @@ from muster.protocol import messages as m
 from muster.protocol.transport import RESULT
 from muster.system.limits import OPEN_FILES
 from muster.system.pipes import Valve, path_of
+from muster.words import fate
 
 
 class Uplink(Protocol):
@@ -99,37 +100,47 @@ class Ranks:
                 rank.result_file = memory_file("result")
                 own["MUSTER_RESULT"] = path_of(rank.result_file)
             self.litter += (litter := [f"{shm}_{number}", *log.litter])
-            order = {
-                "local": slot,
-                "argv": variables.rank_command(spec, local),
-                "variables": late | own,
-                "cpus": binding.cpus,
-                "open_files": OPEN_FILES,
-                "litter": litter,
-            }
+            order = wire.Spawn(slot, variables.rank_command(spec, local), late | own, binding.cpus, OPEN_FILES, litter)
             fds = [self._stdin(number), *(output.rank_end for output in outputs)]
-            self.fork_server.send("spawn", order, fds=[*fds, rank.stack_file])
+            self.fork_server.send(order, fds=[*fds, rank.stack_file])
             for fd in fds:
                 os.close(fd)
 
-    def on_event(self, verb: str, *details: Any) -> None:
+    def on_event(self, event: wire.Event) -> None:
         """News from the fork server, or from a rank itself."""
-        if not self.empty.is_set():
-            getattr(self, f"_on_{verb}")(*details)
+        if self.empty.is_set():
+            return
+        match event:
+            case wire.Started(slot, pid):
+                self.ranks[slot].pid = pid
+            case wire.NotStarted(slot, code, reason):
+                self._fail(self.ranks[slot], code, reason)
+            case wire.Raised(slot, code, summary, traceback):
+                self._fail(self.ranks[slot], code, summary, traceback)
+            case wire.Verdict(slot, code, text):
+                self._fail(self.ranks[slot], code, text)
+            case wire.PreloadMismatch(slot, modules, reason, in_time):
+                self._on_unfit(slot, modules, reason, in_time)
+            case wire.Exited(slot, code, cpu_seconds, peak_bytes):
+                self._on_exited(slot, code, cpu_seconds, peak_bytes)
+            case wire.ServerDied(code, output):
+                self._on_orphaned(f"muster's fork server {fate(code)}, and took the ranks with it{output}")
+            case wire.Empty():
+                self._on_empty()
 
     def deliver(self, number: int, from_outside: bool = False) -> None:
-        self.fork_server.send("signal", int(number), from_outside, [])
+        self.fork_server.send(wire.Signal(int(number), from_outside))
 
     def stop(self, stop: m.Stop) -> None:
         first, self.sent = not self.sent, self.sent | {stop.signal, signal.SIGKILL}
         if not self.fork_server.process or not self.ranks:
             self._on_empty()
         elif stop.signal == signal.SIGKILL:
-            self.fork_server.send("kill")
+            self.fork_server.send(wire.Kill())
         elif first:
             self.killer = asyncio.get_running_loop().call_later(self.launch.spec.grace, self._kill_late)
             spare = [rank - self.placement.first_rank for rank in stop.spare]
-            self.fork_server.send("stop", int(stop.signal), stop.from_outside, spare)
+            self.fork_server.send(wire.Stop(int(stop.signal), stop.from_outside, spare))
 
     async def gone(self) -> None:
         """Wait until the node is empty, but not for ever: a process that is stuck in a driver outlasts KILL."""
@@ -179,7 +190,7 @@ class Ranks:
     def _kill_late(self) -> None:
         grace = self.launch.spec.grace
         self.uplink.post(m.Notice(f"killing what still runs after the grace of {grace:g} s", self.host))
-        self.fork_server.send("kill")
+        self.fork_server.send(wire.Kill())
 
     def _fail(self, rank: Rank, code: int, summary: str = "", detail: str = "", evidence: str = "") -> None:
         if not rank.failure:
@@ -188,17 +199,8 @@ class Ranks:
             if code not in {end for number in self.sent for end in (-number, 128 + number)}:
                 self.send(m.Failed(self.placement.attempt, rank.failure))
 
-    def _on_started(self, slot: int, pid: int) -> None:
-        self.ranks[slot].pid = pid
-
-    def _on_unstarted(self, slot: int, why: str) -> None:
-        self._fail(self.ranks[slot], 1, f"it could not be forked: {why}")
-
-    def _on_failed(self, slot: int, code: int, summary: str, detail: str) -> None:
-        self._fail(self.ranks[slot], code, summary, detail)
-
     def _on_unfit(self, slot: int, modules: list[str], reason: str, in_time: bool) -> None:
-        if self.fork_server.unfit(modules, reason):
+        if self.fork_server.deny(modules, reason):
             course = "starting again without that" if in_time else "it is too late for this run; use --cold"
             self.uplink.post(m.Notice(f"{modules[0]} was preloaded, but {reason}; {course}", self.host))
         if in_time:

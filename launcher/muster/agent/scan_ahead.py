@@ -19,5 +19,8 @@ def scan_ahead(spec: JobSpec) -> Scan:
             path = subprocess.check_output(ask, env=os.environ | spec.env, text=True).splitlines()
         except (OSError, subprocess.CalledProcessError):
             raise MusterError(f"{spec.python} does not run on this host") from None
-    scan = Scan(first_path_entry(spec.kind, spec.command[0]) + path, PreloadDenylist(spec).refused)
+    scan = Scan(
+        first_path_entry(spec.kind, spec.command[0]) + path,
+        PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0])).refused,
+    )
     return scan.read(spec.kind, spec.command[0], spec.preload)

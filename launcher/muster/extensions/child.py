@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from muster.extensions import tasks
+from muster.forkserver import tree
 from muster.words import fate
 
 
@@ -41,6 +42,7 @@ class Interpreter:
             )
         except OSError as error:
             raise TaskDied(f"cannot run {self.python}: {error.strerror}") from None
+        tree.bystanders.add(child.pid)
         assert child.stdin and child.stdout
         reader = asyncio.StreamReader(limit=1 << 24)
         try:
@@ -57,7 +59,8 @@ class Interpreter:
             finally:
                 pipe.close()
         finally:
-            tasks.kill_session(child.pid)
+            tree.kill_session(child.pid)
+            tree.bystanders.discard(child.pid)
             child.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(2)  # its pipe closes a moment before it has ended

@@ -11,18 +11,19 @@ import importlib
 import importlib.util
 import json
 import os
+import runpy
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
 import threading
-import time
+from collections.abc import Callable
 from typing import Any
 
 ANSWER = "muster-answer "
 TOOL_TIMEOUT = 20
+_TREE = os.path.join(os.path.dirname(os.path.abspath(__file__)), os.pardir, "forkserver", "tree.py")
 
 
 def describe() -> dict[str, Any]:
@@ -134,31 +135,7 @@ def load_mpi4py() -> dict[str, Any] | None:
         return {"version": mpi4py.__version__, "library": library, "gtl": "libmpi_gtl" in maps.read()}
 
 
-def kill_session(session: int) -> None:
-    """Ends a child and all that it started; ninja gives each compiler a process group of its own."""
-    while members := _members(session):
-        for pid in members:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.005)
-
-
-def _members(session: int) -> list[int]:
-    members = []
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        with contextlib.suppress(OSError):
-            if os.getsid(pid) == session and pid != os.getpid():
-                with open(f"/proc/{pid}/stat", "rb") as file:
-                    # One that sleeps on a dead disk or driver dies when it wakes, which may be never.
-                    state = file.read().rpartition(b")")[2].split()[0]
-                if state == b"D":
-                    os.kill(pid, signal.SIGKILL)
-                elif state != b"Z":
-                    members.append(pid)
-    return members
-
-
-def _die_with_parent(lifeline: int) -> None:
+def _die_with_parent(lifeline: int, kill_session: Callable[[int], None]) -> None:
     os.read(lifeline, 1)
     kill_session(os.getpid())
     os._exit(1)
@@ -167,7 +144,8 @@ def _die_with_parent(lifeline: int) -> None:
 def main() -> None:
     request = json.loads(sys.stdin.readline())
     result = os.fdopen(os.dup(1), "w")
-    threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
+    kill_session = runpy.run_path(_TREE)["kill_session"]
+    threading.Thread(target=_die_with_parent, args=(os.dup(0), kill_session), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
@@ -175,8 +153,6 @@ def main() -> None:
     try:
         functions = globals()
         if request["file"]:
-            import runpy
-
             functions = runpy.run_path(request["file"])
         answer = {"result": functions[request["function"]](*request["arguments"])}
     except Exception as error:

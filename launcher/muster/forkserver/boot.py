@@ -1,4 +1,4 @@
-"""Run as `python -u boot.py FD COMMAND...`. The command is there for `ps` and `nvidia-smi` to show."""
+"""Run as `python -u boot.py FD AGENT_PID COMMAND...`. The command is there for `ps` and `nvidia-smi` to show."""
 
 import sys
 
@@ -14,5 +14,5 @@ package = sys.modules["_muster"] = type(sys)("_muster")
 package.__path__ = [__file__.rpartition("/")[0]]
 
 # The server never returns from this; each rank does.
-rank = __import__("_muster.server").server.serve(int(sys.argv[1]), modules_at_start)
+rank = __import__("_muster.server").server.serve(int(sys.argv[1]), int(sys.argv[2]), modules_at_start)
 rank.run()

@@ -12,7 +12,8 @@ from contextlib import suppress
 from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 
 from . import wire
-from .mpi import WorldCheck
+from .mpi import MpiWatch
+from .reports import Reporter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 # Real-time signals queue, and no training script uses them. MPI and profilers take the lowest ones.
 STACK_SIGNAL = signal.SIGRTMIN + 11
-_MAX_TRACEBACK = 16_000
 _OUR_FOLDER = os.path.dirname(__file__)
 
 
@@ -42,24 +42,27 @@ def first_path_entry(kind: str, target: str) -> list[str]:
 
 
 class Rank:
-    def __init__(self, order: dict[str, Any], fds: list[int], reports: int, veil: Veil | None) -> None:
-        self.order, self.fds, self.reports, self.veil = order, fds, reports, veil
-        self.pid = os.getpid()
-        self.reports_inode = os.fstat(reports).st_ino
+    """A new fork of the server, about to run the user's script."""
+
+    def __init__(
+        self, config: wire.Configure, order: wire.Spawn, fds: list[int], reports: int, veil: Veil | None
+    ) -> None:
+        self.config, self.order, self.fds, self.veil = config, order, fds, veil
+        self.reporter = Reporter(reports, order.slot)
 
     def run(self) -> None:
         """The script runs in this frame, so that few of ours lie beneath its own."""
         self._become_rank()
-        argv = self.order["argv"]
-        if self.order["kind"] == "program":
+        argv = self.order.argv
+        if self.config.kind == "program":
             self._exec(argv)
         main = sys.modules["__main__"] = type(sys)("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
         if "__mp_main__" in sys.modules:  # multiprocessing's other name for it, given at import
             sys.modules["__mp_main__"] = main
-        is_module = self.order["kind"] == "module"
+        is_module = self.config.kind == "module"
         sys.argv = ["-m", *argv[1:]] if is_module else list(argv)
-        sys.orig_argv = [sys.orig_argv[0], "-u", *["-m"] * is_module, *argv]
+        sys.orig_argv = [sys.orig_argv[0], "-u", *(["-m", *argv] if is_module else argv)]
         try:
             if is_module or is_archive(argv[0]):
                 # This is the function that `python -m` calls.
@@ -68,21 +71,17 @@ class Rank:
                 exec(_load(os.path.join(os.getcwd(), argv[0]), vars(main)), vars(main))
         except SystemExit as request:
             code = request.code if isinstance(request.code, int) else int(request.code is not None)
-            if code & 0xFF and os.getpid() == self.pid:
-                words = "" if code is request.code else str(request.code)
-                self.report("failed", code & 0xFF, getattr(request, "muster_verdict", words), "")
+            if verdict := getattr(request, "muster_verdict", None):
+                self.reporter.send(wire.Verdict(self.order.slot, code, verdict))
+            elif code & 0xFF:
+                text = "" if code is request.code else str(request.code)
+                self.reporter.send(wire.Raised(self.order.slot, code & 0xFF, text, ""))
             raise
         except BaseException as error:
             self._show(error)
             # Python still ends in its own way: threads, exit handlers, and death by SIGINT after Ctrl-C.
             sys.excepthook = lambda *_: None
             raise
-
-    def report(self, verb: str, *details: Any) -> None:
-        details = tuple(part[-_MAX_TRACEBACK:] if isinstance(part, str) else part for part in details)
-        with suppress(OSError):
-            if os.fstat(self.reports).st_ino == self.reports_inode:  # the script may have closed it
-                os.write(self.reports, wire.pack(verb, self.order["local"], *details))
 
     def _become_rank(self) -> None:
         *streams, stacks = self.fds
@@ -91,18 +90,18 @@ class Rank:
             os.close(fd)
         os.set_inheritable(stacks, False)
         if self.veil:
-            self.veil.enter_rank(self)
-        os.environ.update(self.order["variables"])
-        resource.setrlimit(resource.RLIMIT_NOFILE, self.order["open_files"])
-        if self.order["cpus"]:
-            os.sched_setaffinity(0, self.order["cpus"])
-        if self.order["kind"] != "program":
+            self.veil.enter_rank(self.reporter)
+        os.environ.update(self.order.variables)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self.order.open_files)
+        if self.order.cpus:
+            os.sched_setaffinity(0, self.order.cpus)
+        if self.config.kind != "program":
             # Only the interrupted thread: reading the frames of a running one can crash.
             faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
             if not faulthandler.is_enabled():
                 faulthandler.enable(stacks)
-            if self.order["checks_mpi"]:
-                sys.meta_path.insert(0, WorldCheck())
+            if self.config.checks_mpi:
+                MpiWatch(self.reporter).install()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _exec(self, argv: list[str]) -> NoReturn:
@@ -111,7 +110,7 @@ class Rank:
         try:
             os.execvp(argv[0], argv)
         except OSError as error:
-            self.report("failed", 126, f"cannot run {argv[0]}: {error.strerror}", "")
+            self.reporter.send(wire.NotStarted(self.order.slot, 126, f"cannot run {argv[0]}: {error.strerror}"))
             os._exit(126)
 
     def _show(self, error: BaseException) -> None:
@@ -120,14 +119,13 @@ class Rank:
         while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == _OUR_FOLDER:
             frames = frames.tb_next
         error.__traceback__ = frames
-        if os.getpid() == self.pid:
-            with suppress(Exception):  # then the agent goes by our exit code
-                import traceback
+        with suppress(Exception):  # then the agent goes by our exit code
+            import traceback
 
-                lines = "".join(traceback.format_exception_only(error)).splitlines()
-                summary = "\n".join(lines[-1:] if isinstance(error, SyntaxError) else lines)[:2000]
-                code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-                self.report("failed", code, summary, "".join(traceback.format_exception(error)))
+            lines = "".join(traceback.format_exception_only(error)).splitlines()
+            summary = "\n".join(lines[-1:] if isinstance(error, SyntaxError) else lines)[:2000]
+            code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+            self.reporter.send(wire.Raised(self.order.slot, code, summary, "".join(traceback.format_exception(error))))
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         try:
             sys.excepthook(type(error), error, frames)

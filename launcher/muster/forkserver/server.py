@@ -1,8 +1,4 @@
-"""The server's loop. One thread; EOF from the agent means that it is gone and all must die.
-
-agent -> server   configure, spawn, signal, stop, kill
-server -> agent   scanned, ready or refused, started, exited, empty
-"""
+"""The server's loop. One thread; EOF from the agent means that it is gone and all must die."""
 
 from __future__ import annotations
 
@@ -20,8 +16,6 @@ from .rank import Rank, first_path_entry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from .veil import Veil
 
 # A daemon that a rank left has this long between TERM and KILL. The rank's own children have the grace.
@@ -33,15 +27,17 @@ ECHO = 2.0
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGSTOP, signal.SIGCONT}
 
 
-def serve(fd: int, modules_at_start: set[str]) -> Rank:
+def serve(fd: int, agent: int, modules_at_start: set[str]) -> Rank:
     """Returns only in a newly forked rank."""
+    tree.die_with(agent)
     link = socket.socket(fileno=fd)
     link.set_inheritable(False)
     server = None
     try:
-        (_, settings), (reports,) = wire.receive(link)
+        config, (reports,) = wire.receive(link)
+        assert isinstance(config, wire.Configure)
         os.set_inheritable(reports, False)
-        server = Server(link, reports, settings)
+        server = Server(link, reports, config)
         server.prepare(modules_at_start)
         return server.loop()
     except (EOFError, ConnectionError):
@@ -51,32 +47,36 @@ def serve(fd: int, modules_at_start: set[str]) -> Rank:
 
 
 class Server:
-    def __init__(self, link: socket.socket, reports: int, settings: dict[str, Any]) -> None:
-        self.link, self.reports, self.settings = link, reports, settings
+    """Holds the preloaded imports, and is the parent of one node's ranks: it forks, signals and reaps them."""
+
+    def __init__(self, link: socket.socket, reports: int, config: wire.Configure) -> None:
+        self.link, self.reports, self.config = link, reports, config
         self.veil: Veil | None = None
-        self.ranks: dict[int, int] = {}  # local rank by pid, until reaped
+        self.ranks: dict[int, int] = {}  # slot by pid, until reaped
         self.sessions: set[int] = set()  # of this attempt's ranks, living or not
         self.warned: set[int] = set()  # groups that have had the stop signal
         self.litter: list[str] = []
         self.heard: dict[int, float] = {}
         self.stopping = False
         self.swept_at: float | None = None
+        self.lease: float | None = None
+        self.held: list[int] = []
 
     def prepare(self, modules_at_start: set[str]) -> None:
-        settings = self.settings
-        signal.pthread_sigmask(signal.SIG_SETMASK, settings["signals"])
+        config = self.config
+        signal.pthread_sigmask(signal.SIG_SETMASK, config.signals)
         tree.adopt_orphans()
-        if settings["kind"] == "program":
-            wire.send(self.link, "scanned", [], {})
-            wire.send(self.link, "ready", [])
+        if config.kind == "program":
+            wire.send(self.link, wire.Scanned([], {}))
+            wire.send(self.link, wire.Ready([]))
             return
         from .scan import Scan
 
-        path = first_path_entry(settings["kind"], settings["target"]) + sys.path
-        scan = Scan(path, settings["refused"]).read(settings["kind"], settings["target"], settings["preload"])
-        wire.send(self.link, "scanned", sorted(scan.imports), scan.files)
-        settings["checks_mpi"] &= scan.uses_mpi or settings["task_per_rank"]
-        steps = scan.steps if scan.preloads and not settings["cold"] else []
+        path = first_path_entry(config.kind, config.target) + sys.path
+        scan = Scan(path, config.denied).read(config.kind, config.target, config.preload)
+        wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files))
+        config.checks_mpi &= scan.uses_mpi or config.task_per_rank
+        steps = scan.steps if scan.preloads and not config.cold else []
         if steps:
             from .preload import PreloadRejected, preload
         # What we imported for ourselves must not stand in for a module of the user's with the same name.
@@ -87,14 +87,14 @@ class Server:
         gc.disable()  # imports make many objects and little garbage; collecting takes a seventh of their time
         if steps:
             try:
-                self.veil = preload(steps, scan.places, settings["late"])
+                self.veil = preload(steps, scan.places, config.late_variables)
             except PreloadRejected as refusal:
-                wire.send(self.link, "refused", *refusal.args)
+                wire.send(self.link, wire.Rejected(*refusal.args))
                 raise EOFError from None
         # The collector would otherwise touch, and so copy, every page in every rank.
         gc.freeze()
         gc.enable()
-        wire.send(self.link, "ready", scan.preloads if steps else [])
+        wire.send(self.link, wire.Ready(scan.preloads if steps else []))
 
     def loop(self) -> Rank:
         tree.die_with(0, 0)  # from here on we outlive the agent, to end the ranks
@@ -102,68 +102,95 @@ class Server:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         handlers = {
             number: signal.signal(number, lambda number, _: self.heard.update({number: time.monotonic()}))
-            for number in {signal.SIGCHLD, *self.settings["signals"]}
+            for number in {signal.SIGCHLD, *self.config.signals}
         }
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         poller = select.poll()
         poller.register(self.link, select.POLLIN)
         poller.register(wakeups, select.POLLIN)
         while True:
-            for fd, _ in poller.poll(None if self.swept_at is None else 50):
-                if fd == wakeups:
-                    os.read(wakeups, 4096)
-                    continue
-                (verb, *arguments), fds = wire.receive(self.link)
-                if verb != "spawn":
-                    getattr(self, verb)(*arguments)
-                elif rank := self.spawn(arguments[0], fds):
-                    signal.set_wakeup_fd(-1)
-                    for number, handler in handlers.items():
-                        signal.signal(number, handler or signal.SIG_DFL)
-                    os.close(wakeups)
-                    os.close(waker)
-                    self.link.close()
-                    return rank
+            ready = dict(poller.poll(self.milliseconds_to_sleep()))
+            if self.lease is not None and time.monotonic() > self.lease:
+                self.end_lease()
+            if wakeups in ready:
+                os.read(wakeups, 4096)
+            if self.link.fileno() in ready and (rank := self.obey(*wire.receive(self.link))):
+                signal.set_wakeup_fd(-1)
+                for number, handler in handlers.items():
+                    signal.signal(number, handler or signal.SIG_DFL)
+                for fd in (wakeups, waker, self.link.detach(), *self.held):
+                    os.close(fd)
+                return rank
             self.reap()
 
-    def spawn(self, order: dict[str, Any], fds: list[int]) -> Rank | None:
+    def milliseconds_to_sleep(self) -> float | None:
+        if self.swept_at is not None:
+            return 50
+        return None if self.lease is None else max(0, self.lease - time.monotonic()) * 1000
+
+    def obey(self, order: wire.Message, fds: list[int]) -> Rank | None:
+        """Returns a rank only in a new fork."""
+        match order:
+            case wire.Spawn():
+                return self.spawn(order, fds)
+            case wire.Signal(number, from_outside):
+                self.signal(number, from_outside, spared=[])
+            case wire.Stop(number, from_outside, spared):
+                self.stopping = True
+                # A program is most often a shell script, and the process that matters is its child.
+                self.signal(number, from_outside, spared, to_groups=self.config.kind == "program")
+            case wire.Kill():
+                self.kill()
+            case wire.Lease(until):
+                self.lease = until
+            case wire.Hold():
+                for fd in self.held:
+                    os.close(fd)
+                self.held = fds
+        return None
+
+    def end_lease(self) -> None:
+        """The agent is cut off or stalled, and other nodes are about to take over the numbers of our ranks."""
+        self.lease = None
+        if self.sessions:
+            self.kill()
+            wire.send(self.link, wire.LeaseExpired())
+
+    def spawn(self, order: wire.Spawn, fds: list[int]) -> Rank | None:
         server = os.getpid()
-        self.litter += order["litter"]
+        self.litter += order.litter
         # The rank unblocks signals once it has its own handlers.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         try:
             pid = os.fork()
         except OSError as error:
-            wire.send(self.link, "unstarted", order["local"], error.strerror)
+            wire.send(self.link, wire.NotStarted(order.slot, 1, f"it could not be forked: {error.strerror}"))
         else:
             if pid == 0:
                 os.setsid()
                 tree.die_with(server)
-                return Rank({**self.settings, **order}, fds, self.reports, self.veil)
-            self.ranks[pid] = order["local"]
+                return Rank(self.config, order, fds, self.reports, self.veil)
+            self.ranks[pid] = order.slot
             self.sessions.add(pid)
-            wire.send(self.link, "started", order["local"], pid)
+            wire.send(self.link, wire.Started(order.slot, pid))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for fd in fds:
             os.close(fd)
         return None
 
-    def signal(self, number: int, from_outside: bool, spare: list[int], to_groups: bool = False) -> None:
+    def signal(self, number: int, from_outside: bool, spared: list[int], to_groups: bool = False) -> None:
         if from_outside and time.monotonic() - self.heard.pop(number, -ECHO) < ECHO:
-            self.warned |= self.sessions if self.stopping else set()
+            if self.stopping:
+                self.warned |= self.sessions
             return
-        for pid in [pid for pid, local in self.ranks.items() if local not in spare]:
+        for pid in [pid for pid, slot in self.ranks.items() if slot not in spared]:
             if to_groups or number in GROUP_SIGNALS:
                 with suppress(ProcessLookupError):  # else it is so new that it has no group yet
                     os.killpg(pid, number)
-                    self.warned |= {pid} if to_groups else set()
+                    if to_groups:
+                        self.warned.add(pid)
                     continue
             tree.send_signal([pid], number)
-
-    def stop(self, number: int, from_outside: bool, spare: list[int]) -> None:
-        self.stopping = True
-        # A program is most often a shell script, and the process that matters is its child.
-        self.signal(number, from_outside, spare, to_groups=self.settings["kind"] == "program")
 
     def kill(self) -> None:
         self.stopping = True
@@ -176,13 +203,13 @@ class Server:
                 if pid in self.ranks:
                     code = os.waitstatus_to_exitcode(status)
                     cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-                    wire.send(self.link, "exited", self.ranks.pop(pid), code, cpu, peak)
+                    wire.send(self.link, wire.Exited(self.ranks.pop(pid), code, cpu, peak))
         except ChildProcessError:
             if self.stopping:
                 tree.remove_litter(self.litter)
                 self.stopping, self.swept_at = False, None
                 self.sessions, self.warned, self.litter = set(), set(), []
-                wire.send(self.link, "empty")
+                wire.send(self.link, wire.Empty())
         else:
             if self.stopping and not self.ranks:
                 self.sweep()

@@ -12,6 +12,9 @@ from contextlib import suppress
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
+# Children of this process that are none of the job's ranks, such as an extension's builder.
+bystanders: set[int] = set()
+
 
 def adopt_orphans() -> None:
     """Orphaned descendants become our children, so that even a daemon stays in our tree."""
@@ -26,22 +29,33 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
 
 
 class Process:
+    """What the kernel says of a process. Raises OSError if there is none."""
+
     def __init__(self, pid: int) -> None:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+            if not (fields := file.read().rpartition(b")")[2].split()):
+                raise ProcessLookupError(pid)
         self.pid = pid
+        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.started = int(fields[19])  # in ticks since boot
         # A main thread that has ended reads as a zombie while the other threads run on.
         self.ended = fields[0] == b"Z" and fields[17] == b"1"
-        self.parent, self.group, self.session = map(int, fields[1:4])
+        self.is_stuck = fields[0] == b"D"  # in a driver or on a disk, where no signal reaches it
+
+
+def processes() -> list[Process]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):  # it has just ended
+            found.append(Process(int(name)))
+    return found
 
 
 def descendants(root: int, spare: Callable[[Process], bool] = lambda _: False) -> list[Process]:
     """The living processes under `root`, without those spared and all under them."""
     children: dict[int, list[Process]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError):  # it has just ended
-            process = Process(int(name))
-            children.setdefault(process.parent, []).append(process)
+    for process in processes():
+        children.setdefault(process.parent, []).append(process)
     found, parents = [], [root]
     while parents:
         for process in children.pop(parents.pop(), ()):
@@ -57,12 +71,28 @@ def send_signal(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_descendants(spare: Callable[[Process], bool] = lambda _: False, timeout: float = 10) -> None:
-    """Go round until none is left, since they may be forking. One stuck in a driver is given up on."""
+def kill_all(find: Callable[[], Iterable[int]], timeout: float = 10) -> list[int]:
+    """Go round until `find` finds none, since they may be forking. Returns those that outlast the timeout."""
     deadline = time.monotonic() + timeout
-    while (left := descendants(os.getpid(), spare)) and time.monotonic() < deadline:
-        send_signal((process.pid for process in left), signal.SIGKILL)
+    while (left := list(find())) and time.monotonic() < deadline:
+        send_signal(left, signal.SIGKILL)
         time.sleep(0.005)
+    return left
+
+
+def kill_descendants(spare: Callable[[Process], bool] = lambda _: False) -> None:
+    kill_all(lambda: (process.pid for process in descendants(os.getpid(), spare)))
+
+
+def kill_session(session: int) -> None:
+    """All of it but ourselves. ninja, for one, gives each compiler a process group of its own."""
+
+    def members() -> list[int]:
+        found = [each for each in processes() if each.session == session and each.pid != os.getpid()]
+        send_signal((each.pid for each in found if each.is_stuck), signal.SIGKILL)  # they die if they ever wake
+        return [each.pid for each in found if not (each.ended or each.is_stuck)]
+
+    kill_all(members)
 
 
 def remove_litter(paths: Iterable[str]) -> None:

@@ -13,14 +13,14 @@ import time
 import warnings
 from contextlib import suppress
 
-from . import packages, store
+from . import packages, store, wire
 from .patches import Patches, Place, watch_imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .rank import Rank
+    from .reports import Reporter
 
 # After this many seconds a rank has done work that is not to be thrown away.
 MAX_REWIND = 120
@@ -125,8 +125,8 @@ class Veil:
                 self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
         self.patches = Patches(pair for modules in self.hidden.values() for pair in modules.items())
 
-    def enter_rank(self, rank: Rank) -> None:
-        self.rank, self.born = rank, time.monotonic()
+    def enter_rank(self, reporter: Reporter) -> None:
+        self.reporter, self.born = reporter, time.monotonic()
         replace_environment(self.at_fork, self.environment)
         if tempfile := sys.modules.get("tempfile"):  # it remembers TMPDIR, which the script may yet set
             tempfile.tempdir = None  # type: ignore[attr-defined]
@@ -190,7 +190,7 @@ class Veil:
         in_time = time.monotonic() - self.born < MAX_REWIND
         # All that brought the package in must go with it.
         modules = list(dict.fromkeys([module, *(each.module for each in self.imports.get(module, ())[:1]), *more]))
-        self.rank.report("unfit", modules, reason, in_time)
+        self.reporter.send(wire.PreloadMismatch(self.reporter.slot, modules, reason, in_time))
         if in_time:
             time.sleep(60)  # until the agent kills us
             os._exit(1)

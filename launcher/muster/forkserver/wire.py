@@ -1,4 +1,7 @@
-"""Messages between the agent and its fork server: tuples of plain values, with descriptors attached."""
+"""The messages between an agent, its fork server and its ranks, and how they travel.
+
+A `slot` is a rank's index among those of one agent.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +11,230 @@ from collections.abc import Sequence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from dataclasses import dataclass as message
     from typing import Any
+else:
 
-# The two ends may be different Pythons; all of them read this version.
-_MARSHAL_VERSION = 4
+    def message(kind):
+        """As `dataclass`, whose import would slow the start of every job that preloads nothing."""
+        kind.__match_args__ = names = tuple(kind.__annotations__)
+
+        def __init__(self, *values, **named):
+            vars(self).update(zip(names, values, strict=False), **named)
+
+        kind.__init__ = __init__
+        _KINDS[kind.__name__] = kind
+        return kind
+
+
+_KINDS: dict[str, Any] = {}
+_MARSHAL_VERSION = 4  # the two ends may be different Pythons; all of them read this version
 MAX_REPORT = 1 << 17
 
 
-def pack(*message: Any) -> bytes:
-    return marshal.dumps(message, _MARSHAL_VERSION)
+# From the agent to the server.
 
 
-def send(link: socket.socket, *message: Any, fds: Sequence[int] = ()) -> None:
-    body = pack(*message)
+@message
+class Configure:
+    """Comes with the socket on which ranks send their reports."""
+
+    kind: str  # script, module or program
+    target: str
+    cold: bool
+    preload: list[str]
+    denied: dict[str, str]  # imports to leave to the ranks, each with the reason
+    late_variables: list[str]  # those that a rank gets only when it starts
+    checks_mpi: bool
+    task_per_rank: bool
+    signals: list[int]  # those that stop the job, or are passed on
+
+
+@message
+class Spawn:
+    """Comes with the rank's stdin, stdout and stderr, and the file for its stacks."""
+
+    slot: int
+    argv: list[str]
+    variables: dict[str, str]
+    cpus: list[int]
+    open_files: tuple[int, int]
+    litter: list[str]  # to remove when the attempt is over
+
+
+@message
+class Signal:
+    number: int
+    from_outside: bool  # the ranks may have had it already
+
+
+@message
+class Stop:
+    """Signal the ranks, end what they leave behind, and answer with Empty."""
+
+    number: int
+    from_outside: bool
+    spared: list[int]  # slots
+
+
+@message
+class Kill:
+    """As Stop, but at once."""
+
+
+@message
+class Lease:
+    """Kill the ranks at this time of the monotonic clock, unless a later Lease has come. None is never."""
+
+    until: float | None
+
+
+@message
+class Hold:
+    """Comes with the agent's connection to the coordinator, which is then open for as long as a rank lives."""
+
+
+Order = Configure | Spawn | Signal | Stop | Kill | Lease | Hold
+
+
+# From the server to the agent, while it prepares.
+
+
+@message
+class Scanned:
+    imports: list[str]
+    sources: dict[str, int]  # the user's files, with their times of change
+
+
+@message
+class Ready:
+    preloaded: list[str]
+
+
+@message
+class Rejected:
+    """This import cannot be preloaded until `path` changes. The server then ends."""
+
+    module: str
+    reason: str
+    path: str
+
+
+# From the server to the agent, while ranks run.
+
+
+@message
+class Started:
+    slot: int
+    pid: int
+
+
+@message
+class NotStarted:
+    slot: int
+    code: int
+    reason: str
+
+
+@message
+class Exited:
+    slot: int
+    code: int  # negative for a signal
+    cpu_seconds: float
+    peak_bytes: int
+
+
+@message
+class LeaseExpired:
+    """The server has killed the ranks. News of their exits follows."""
+
+
+@message
+class Empty:
+    """No process of the attempt is left."""
+
+
+@message
+class ServerDied:
+    """The agent's client says this on the server's behalf. The ranks are dead too."""
+
+    code: int
+    output: str
+
+
+# From a rank to the agent.
+
+
+@message
+class Raised:
+    """The rank is about to exit with this code."""
+
+    slot: int
+    code: int
+    summary: str
+    traceback: str
+
+
+@message
+class Verdict:
+    """A rank that runs muster's own code has failed, and `text` is the whole account."""
+
+    slot: int
+    code: int
+    text: str
+
+
+@message
+class InMpiFinalize:
+    slot: int
+    inside: bool
+
+
+@message
+class PreloadMismatch:
+    slot: int
+    modules: list[str]
+    reason: str
+    in_time: bool  # the rank waits to be started again
+
+
+Event = (
+    Started
+    | NotStarted
+    | Exited
+    | LeaseExpired
+    | Empty
+    | ServerDied
+    | Raised
+    | Verdict
+    | InMpiFinalize
+    | PreloadMismatch
+)
+Message = Order | Scanned | Ready | Rejected | Event
+
+
+def pack(message: Message) -> bytes:
+    return marshal.dumps((type(message).__name__, vars(message)), _MARSHAL_VERSION)
+
+
+def unpack(data: bytes) -> Message:
+    name, fields = marshal.loads(data)
+    message: Message = _KINDS[name](**fields)
+    return message
+
+
+def send(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    body = pack(message)
     socket.send_fds(link, [len(body).to_bytes(4, "big")], fds)
     link.sendall(body)
 
 
-def receive(link: socket.socket) -> tuple[Any, list[int]]:
+def receive(link: socket.socket) -> tuple[Message, list[int]]:
     """The next message and its descriptors. Raises EOFError when the other end is gone."""
     try:
         head, fds, _, _ = socket.recv_fds(link, 4, 8)
+        if not head:
+            raise EOFError
         body = bytearray()
         while missing := int.from_bytes(head, "big") - len(body):
             if not (piece := link.recv(missing)):
@@ -36,4 +242,4 @@ def receive(link: socket.socket) -> tuple[Any, list[int]]:
             body += piece
     except ConnectionError:
         raise EOFError from None
-    return marshal.loads(body), fds
+    return unpack(bytes(body)), fds
