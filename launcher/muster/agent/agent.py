@@ -136,16 +136,19 @@ class Agent:
         config = wire.Configure(
             kind=spec.kind,
             target=spec.command[0],
-            cold=spec.cold or bool(spec.bind),  # libraries count their CPUs as they load
+            cold=spec.cold,
             preload=spec.preload,
             denied={},
             late_variables=late,
             checks_mpi=spec.dialect == "run" or bool(spec.task_per_rank),
             task_per_rank=bool(spec.task_per_rank),
             signals=list(map(int, signals)),
+            cpus=setting.bindings[0].cpus,
         )
         denylist = PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0]))
-        self.fork_server = ForkServerClient(setting.python, spec.command, environ, config, denylist, self._on_event)
+        self.fork_server = ForkServerClient(
+            setting.python, spec.command, environ, config, denylist, self._on_event, self._say
+        )
 
     async def _prepare(self) -> MusterError | None:
         assert self.fork_server
@@ -175,8 +178,6 @@ class Agent:
                 self.inbox.put_nowait(message)
             case m.Finished():
                 self._finish(message)
-            case m.Rewind(_, modules, reason) if self.fork_server:
-                self.fork_server.deny(modules, reason)
             case m.Pass(number):
                 self.pass_on(number)
             case m.Input() if self.ranks and self.ranks.keyboard:

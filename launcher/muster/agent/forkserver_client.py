@@ -10,10 +10,11 @@ from contextlib import suppress
 from typing import cast
 
 from muster import forkserver
-from muster.agent.preload_denylist import PreloadDenylist, changed_at, unchanged
+from muster.agent.preload_denylist import PreloadDenylist, unchanged
 from muster.errors import MusterError
 from muster.forkserver import tree, wire
 from muster.forkserver.scratch import memory_file
+from muster.forkserver.search_path import changed_at
 from muster.system import debug
 from muster.words import beneath, fate
 
@@ -31,12 +32,15 @@ class ForkServerClient:
         config: wire.Configure,
         denylist: PreloadDenylist,
         on_event: Callable[[wire.Event], None],
+        say: Callable[[str], None],
     ) -> None:
         self.python, self.command, self.environ, self.config = python, command, environ, config
-        self.denylist, self.on_event = denylist, on_event
+        self.denylist, self.on_event, self.say = denylist, on_event, say
         self.loop = asyncio.get_running_loop()
         self.imports: asyncio.Future[frozenset[str]] = self.loop.create_future()
-        self.sources: dict[str, int] = {}
+        self.sources: dict[str, int] = {}  # the user's files that the server has read, with their times of change
+        self.loaded: dict[str, int] = {}  # likewise for the libraries
+        self.said: set[str] = set()
         self.stale = False
         self.process: subprocess.Popen[bytes] | None = None
         # Children that we had before, such as the `tee` of `muster run ... > >(tee log)`, are not the job's.
@@ -48,9 +52,10 @@ class ForkServerClient:
         self._start()
 
     async def warm(self) -> list[str]:
-        """Wait until ranks can be forked from the sources as they are now. Returns what is preloaded."""
-        if self.ready.done() and not self.ready.exception() and (self.stale or not unchanged(self.sources)):
-            self._start()
+        """Wait until ranks can be forked from the files as they are now. Returns what is preloaded."""
+        if self.ready.done() and not self.ready.exception():
+            if self.stale or not unchanged(self.sources | self.loaded):
+                self._start()
         while (preloaded := await asyncio.shield(self.ready)) is None:
             self._start()
         return preloaded
@@ -61,13 +66,6 @@ class ForkServerClient:
             wire.send(self.link, order, fds)
         while self.process and self._has_news():  # or, with many ranks, each would wait for the other to read
             self._read()
-
-    def deny(self, modules: list[str], reason: str) -> bool:
-        """A rank found these wrong for it. Returns whether that is news."""
-        news = not self.denylist.refused.keys() >= set(modules)
-        self.denylist.learn(modules, reason, self.sources)
-        self.stale = True
-        return news
 
     def close(self) -> None:
         """Nothing of the job is alive on this node afterwards."""
@@ -94,7 +92,7 @@ class ForkServerClient:
         try:
             with theirs:
                 self.process = subprocess.Popen(
-                    [self.python, "-u", BOOT, str(theirs.fileno()), str(os.getpid()), *self.command],
+                    [self.python, "-S", "-u", BOOT, "server", str(theirs.fileno()), str(os.getpid()), *self.command],
                     env=self.environ,
                     stdin=subprocess.DEVNULL,
                     stdout=self.output,
@@ -107,7 +105,7 @@ class ForkServerClient:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.loop.add_reader(self.link, self._read)
-        self.config.denied = self.denylist.refused
+        self.config.denied = self.denylist.reasons
         self.send(self.config, fds=[self.reports_for_ranks.fileno()])
 
     def _has_news(self) -> bool:
@@ -139,14 +137,31 @@ class ForkServerClient:
                 self.sources = sources
                 if not self.imports.done():
                     self.imports.set_result(frozenset(imports))
-            case wire.Ready(preloaded):
+            case wire.Ready(preloaded, note, files):
+                self.loaded = files
+                self._say_once(note, note)
                 self.ready.set_result(preloaded)
-            case wire.Rejected(module, reason, path):
-                self.denylist.learn([module], reason, {path: changed_at(path)})
+            case wire.Rejected(module, reason, files):
+                self.denylist.add(module, reason, self.sources | {path: changed_at(path) for path in files})
+                if files:
+                    self.denylist.save(module)
                 self.close()
                 self.ready.set_result(None)
+            case wire.Denied(package, reason):
+                self.denylist.add(package, reason, self.sources)
+                self.denylist.save(package)
+                self.stale = True
+            case wire.NotPreloaded("", reason):
+                self._say_once(reason, f"ranks start cold: {reason}")
+            case wire.NotPreloaded(package, reason):
+                self._say_once(reason, f"not preloaded: {package} ({reason})")
             case _:
                 self.on_event(cast(wire.Event, message))
+
+    def _say_once(self, reason: str, text: str) -> None:
+        if reason and reason not in self.said:
+            self.said.add(reason)
+            self.say(text)
 
     def _on_death(self) -> None:
         assert self.process
@@ -161,7 +176,8 @@ class ForkServerClient:
             self.stale = True
             self._on_message(wire.ServerDied(code, output))
         elif code < 0 and code != -signal.SIGKILL and self.sources and not self.config.cold:
-            self.config.cold = True  # an import crashed; let the ranks meet it, and show its stack
+            self.config.cold = True  # let the ranks meet it, and show its stack
+            self.say(f"ranks start cold: the fork server {fate(code)} during an import")
             self.ready.set_result(None)
         else:
             text = f"{self.python} {fate(code)} before any rank had started.{output}"

@@ -5,6 +5,7 @@ import os
 import zlib
 from contextlib import suppress
 
+from muster.forkserver.search_path import changed_at
 from muster.system import files
 from muster.system.folders import cache_home
 
@@ -13,31 +14,31 @@ def unchanged(sources: dict[str, int]) -> bool:
     return all(changed_at(path) == time for path, time in sources.items())
 
 
-def changed_at(path: str) -> int:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return 0
-
-
 class PreloadDenylist:
-    """Those of one script. It is kept in the cache, so that later launches do not try them again."""
+    """The imports that one script must make for itself. Those that will surely fail again are kept in the cache."""
 
     def __init__(self, python: str, dialect: str, script: str) -> None:
         job = os.fsencode("\0".join([python, dialect, script]))
-        self._path = os.path.join(cache_home(), "warm", f"{zlib.crc32(job):08x}.json")
-        self._known: dict[str, tuple[str, dict[str, int]]] = {}
+        self._path = os.path.join(_folder(), f"{zlib.crc32(job):08x}.json")
+        self._saved: dict[str, tuple[str, dict[str, int]]] = {}
         with suppress(OSError, ValueError, TypeError, AttributeError), open(self._path) as file:
-            self._known = {
-                name: (why, sources) for name, (why, sources) in json.load(file).items() if unchanged(sources)
-            }
+            self._saved = {name: (why, files) for name, (why, files) in json.load(file).items() if unchanged(files)}
+        self._known = dict(self._saved)
 
     @property
-    def refused(self) -> dict[str, str]:
-        return {module: reason for module, (reason, _) in self._known.items()}
+    def reasons(self) -> dict[str, str]:
+        """By module, for those whose files are as they were."""
+        return {module: reason for module, (reason, files) in self._known.items() if unchanged(files)}
 
-    def learn(self, modules: list[str], reason: str, sources: dict[str, int]) -> None:
-        self._known.update(dict.fromkeys(modules, (reason, sources)))
+    def add(self, module: str, reason: str, until_changed: dict[str, int]) -> None:
+        self._known[module] = reason, until_changed
+
+    def save(self, module: str) -> None:
+        self._saved[module] = self._known[module]
         with suppress(OSError):  # then it is learnt again next time
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-            files.replace(self._path, json.dumps(self._known))
+            files.replace(self._path, json.dumps(self._saved))
+
+
+def _folder() -> str:
+    return os.path.join(cache_home(), "warm")

@@ -119,8 +119,6 @@ class Ranks:
                 self._fail(self.ranks[slot], code, summary, traceback)
             case wire.Verdict(slot, code, text):
                 self._fail(self.ranks[slot], code, text)
-            case wire.PreloadMismatch(slot, modules, reason, in_time):
-                self._on_unfit(slot, modules, reason, in_time)
             case wire.Exited(slot, code, cpu_seconds, peak_bytes):
                 self._on_exited(slot, code, cpu_seconds, peak_bytes)
             case wire.ServerDied(code, output):
@@ -198,13 +196,6 @@ class Ranks:
             rank.failure = m.Failure(self.host, rank.number, code, summary, detail, last_words, evidence)
             if code not in {end for number in self.sent for end in (-number, 128 + number)}:
                 self.send(m.Failed(self.placement.attempt, rank.failure))
-
-    def _on_unfit(self, slot: int, modules: list[str], reason: str, in_time: bool) -> None:
-        if self.fork_server.deny(modules, reason):
-            course = "starting again without that" if in_time else "it is too late for this run; use --cold"
-            self.uplink.post(m.Notice(f"{modules[0]} was preloaded, but {reason}; {course}", self.host))
-        if in_time:
-            self.send(m.Rewind(self.placement.attempt, modules, reason))
 
     def _on_exited(self, slot: int, code: int, cpu: float, peak: int) -> None:
         rank = self.ranks[slot]

@@ -21,6 +21,6 @@ def scan_ahead(spec: JobSpec) -> Scan:
             raise MusterError(f"{spec.python} does not run on this host") from None
     scan = Scan(
         first_path_entry(spec.kind, spec.command[0]) + path,
-        PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0])).refused,
+        PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0])).reasons,
     )
     return scan.read(spec.kind, spec.command[0], spec.preload)

@@ -1,65 +1,87 @@
-"""Notices that a library has patched a preloaded package, ahead of an import that would have seen the patch.
+"""Notices that a function, a class or a constant of a module has been replaced.
 
-The scan sees such patches in the user's own code only. In `import lib; from transformers import Trainer`, lib
-may replace a function that Trainer's module takes by name, and the preloaded module has taken the old one.
+A module that is imported after a patch may take the new thing by name, call it or subclass it. A preloaded one
+has taken the old thing.
 """
 
 from __future__ import annotations
 
-import builtins
-import operator
-import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from operator import is_
 
-from .packages import LISTED
+from .hooks import Tap, namespace_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-Place = tuple[str, int]  # of an import statement: its file's name, and its line
+MISSING = object()
+
+
+class Snapshot:
+    """A module's or a class's attributes, as they were."""
+
+    def __init__(self, name: str, now: Mapping[str, Any]) -> None:
+        self.name, self.now, self.then = name, now, dict(now)
+
+    def is_intact(self) -> bool:
+        """Nothing is replaced or removed. Additions come last in a dict, and do not count."""
+        return all(map(is_, self.now.values(), self.then.values())) and len(self.now) >= len(self.then)
+
+    def changes(self) -> list[tuple[str, Any, Any]]:
+        """The name, the old value and the new value of each attribute that differs."""
+        pairs = ((key, self.then.get(key, MISSING), self.now.get(key, MISSING)) for key in {**self.then, **self.now})
+        return [(key, old, new) for key, old, new in pairs if old is not new]
 
 
 class Patches:
-    def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
-        spaces = ((name, getattr(module, "__dict__", {})) for name, module in modules)
-        self._spaces = [(name, space, space.copy()) for name, space in spaces]
-        self.sought: set[str] = set()  # the modules that the rank has tried to import
+    """Snapshots of modules and of the classes that they define."""
 
-    def first(self) -> str | None:
-        """The name of a function or class that has been replaced."""
-        # Looking copies the pages that ranks share, so do it only once there is a suspect.
-        if not any(name in sys.modules for name in self.sought - sys.stdlib_module_names - {*LISTED}):
-            return None
-        for name, now, then in self._spaces:
-            if not all(map(operator.is_, now.values(), then.values())):
-                for key, old in then.items():
-                    if (new := now.get(key, old)) is not old and callable(old) and _home(new) not in LISTED:
-                        return f"{name}.{key}"
-        return None
+    def __init__(self, modules: Mapping[str, Any]) -> None:
+        self._snapshots: dict[str, dict[str, list[Snapshot]]] = {}  # by package and module
+        for name, module in modules.items():
+            namespace = namespace_of(module)
+            classes = [it for it in namespace.values() if issubclass(type(it), type) and home(it) == name]
+            snapshots = [Snapshot(name, namespace), *(Snapshot(f"{name}.{it.__name__}", vars(it)) for it in classes)]
+            self._snapshots.setdefault(name.partition(".")[0], {})[name] = snapshots
+
+    def expect(self, module: str, key: str, value: Any) -> None:
+        """A preloaded import sets this, and those after it have seen it."""
+        snapshot = self._snapshots[module.partition(".")[0]][module][0]
+        if key in snapshot.then:
+            snapshot.then[key] = value
+
+    def renew(self, module: str) -> None:
+        snapshot = self._snapshots[module.partition(".")[0]][module][0]
+        snapshot.then = dict(snapshot.now)
+
+    def find(self, packages: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        """The patches to what the rank has imported of these packages: each one's name, and what it replaced."""
+        for package in packages:
+            for module, snapshots in self._snapshots.get(package, {}).items():
+                if module in sys.modules:
+                    for snapshot in snapshots:
+                        if not snapshot.is_intact():
+                            yield from _patches_in(snapshot, package)
 
 
-def _home(thing: Any) -> str:
-    """The package that defines it. A wrapper claims the module of what it wraps, but its globals do not."""
-    module = getattr(thing, "__globals__", {}).get("__name__") or getattr(thing, "__module__", "")
-    return str(module).partition(".")[0]
+def _patches_in(snapshot: Snapshot, package: str) -> Iterator[tuple[str, Any]]:
+    for key, old, new in snapshot.changes():
+        is_constant = key.isupper() and not key.startswith("_")
+        if old is not MISSING and (is_definition(old) or is_constant) and type(new) is not Tap:
+            # A library rearranges its own functions as it runs. The standard library does not.
+            if package in sys.stdlib_module_names or home(new).partition(".")[0] != package:
+                yield f"{snapshot.name}.{key}", old
 
 
-def watch_imports(ahead: dict[Place, str], check: Callable[[str], None]) -> None:
-    """Takes each module off `ahead` and checks it when its statement is about to run, loaded though it is."""
-    plain = builtins.__import__
+def is_definition(thing: Any) -> bool:
+    return callable(thing) or type(thing) in (property, classmethod, type(sys))
 
-    class Import:
-        # A property has returned before the import begins, so no warning or traceback meets a frame of ours.
-        @property
-        def __call__(self) -> Any:
-            if frame := sys._getframe().f_back:
-                if module := ahead.pop((os.path.basename(frame.f_code.co_filename), frame.f_lineno), None):
-                    check(module)
-            if not ahead and builtins.__import__ is self:
-                builtins.__import__ = plain
-            return plain
 
-    if ahead:
-        builtins.__import__ = Import()
+def home(thing: Any) -> str:
+    """The module that defines it. A wrapper claims the module of what it wraps, but its globals do not."""
+    if type(thing) is type(home):
+        return str(thing.__globals__.get("__name__"))
+    kind = thing if issubclass(type(thing), type) else type(thing)
+    return str(vars(kind).get("__module__"))

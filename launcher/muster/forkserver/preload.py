@@ -1,151 +1,150 @@
-"""Imports in the server what the scan found, behind tripwires, and leaves no other trace of having done so."""
+"""Imports in the server what the scan found. Tripwires reject an import that leaves what no fork may inherit."""
 
 from __future__ import annotations
 
+import _warnings
 import ctypes
+import gc
 import os
 import signal
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from . import packages
-from .scratch import memory_file
-from .veil import Imported, Veil, replace_environment
+from .recorder import Recorder
+from .search_path import SearchPath
+from .veil import Veil
+from .watchers import WATCHERS, Nvml
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .patches import Place
-    from .scan import Step
+    from .scan import Scan
+    from .wire import Configure
 
-# Without it, torch.cuda.is_available() starts the driver, which no fork can then use.
-_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 class PreloadRejected(Exception):
-    """(module, reason, path): this server is stale. The verdict holds until `path` changes."""
+    """This server is spoilt. The arguments are those of `wire.Rejected`."""
 
 
 class Tripped(BaseException):
     """Not an Exception, so that the package cannot swallow it."""
 
+    def __init__(self, reason: str, will_recur: bool = True) -> None:
+        self.reason, self.will_recur = reason, will_recur
 
-def preload(steps: list[Step], places: dict[int, Place], late: list[str]) -> Veil:
-    """`late` names the variables that ranks are given only when they start."""
-    environment, path, filters = dict(os.environ), list(sys.path), list(warnings.filters)
-    unknown, veil = set(late), Veil()
-    edited = False
-    for index, (verb, subject, detail) in enumerate(steps):
-        if verb in ("import", "lazy"):
-            if imported := _import(subject, detail, unknown):
-                imported.place = places.get(index)
-                veil.add(imported, lazy=verb == "lazy", after_edit=edited)
-            continue
-        edited = bool(veil.imports)
-        if verb == "path":
+
+def preload(scan: Scan, config: Configure) -> Veil:
+    """Leaves the process as it was, apart from the modules that the veil holds."""
+    environ, path, filters = dict(os.environ), list(sys.path), list(_warnings.filters)
+    cpus = os.sched_getaffinity(0)
+    if config.cpus:
+        os.sched_setaffinity(0, config.cpus)
+    _warnings.filters[:] = [("always", None, Warning, None, 0)]
+    gc.disable()  # imports make many objects and little garbage; collecting takes a seventh of their time
+    preloader = Preloader(config.late_variables)
+    for index, (verb, subject, detail) in enumerate(scan.steps):
+        if verb == "import":
+            preloader.load(index, subject, detail)
+        elif verb == "path":
             sys.path.insert(subject, detail)
-        elif verb == "unknown":
-            unknown.add(subject)
-        elif verb == "unset":
-            os.environ.pop(subject, None)
-        elif verb == "set" or subject not in os.environ:
-            os.environ[subject] = detail
-    # LLVM's and Intel's OpenMP read their variables again at a fork, so the edits are undone only after it.
-    loaded = [each for imports in veil.imports.values() for each in imports if "torch" in each.modules]
-    veil.at_fork, veil.environment = loaded[0].before if loaded else environment, environment
-    replace_environment(os.environ.copy(), veil.at_fork)
-    sys.path[:], warnings.filters[:] = path, filters  # type: ignore[index]
-    veil.hide()
+        else:
+            preloader.edit(verb, subject, detail)
+    journal = preloader.finish()
+    sys.path[:], _warnings.filters[:] = path, filters
+    veil = Veil(journal, scan.plain_steps, environ, config.cpus)
+    os.sched_setaffinity(0, cpus)
+    gc.freeze()
+    gc.enable()
     return veil
 
 
-def _import(module: str, members: list[str], unknown: set[str]) -> Imported | None:
-    top = module.partition(".")[0]
-    if module in sys.modules and all(member in vars(sys.modules[module]) for member in members):
-        return None
-    if not (spec := find_spec(top)):
-        return None
-    imported, before = Imported(module), _Traces()
+class Preloader:
+    """Makes the imports, one step of the scan at a time."""
+
+    def __init__(self, late_variables: list[str]) -> None:
+        self.late_variables, self.package = set(late_variables), ""
+        self.nvml = Nvml()
+        self.watchers = WATCHERS | {"ctypes": self.nvml.watch}
+        self.guard = _Guard()
+        sys.meta_path.insert(0, self.guard)
+        self.recorder = Recorder(self._after_load, self._on_read)
+        for name in self.watchers.keys() & sys.modules.keys():
+            self._after_load(name, sys.modules[name])
+
+    def load(self, step: int, module: str, members: list[str]) -> None:
+        self.package = module.partition(".")[0]
+        self.guard.look_at_path()
+        self.recorder.begin_step(step)
+        if not (spec := find_spec(self.package)):
+            return
+        before, cpus = _Traces(), os.sched_getaffinity(0)
+        try:
+            __import__("warnings")  # without it, the interpreter would print a warning by itself
+            _import(module, members)
+            if loaded := self.recorder.end_step():
+                before.check(self.nvml.threads)
+        except Tripped as tripped:
+            installed = os.path.dirname(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+            files = [installed, spec.origin or installed] if tripped.will_recur else []
+            raise PreloadRejected(module, tripped.reason, files) from None
+        except BaseException as error:  # the ranks will meet it too, and show it in full
+            raise PreloadRejected(module, f"its import failed ({error!r:.200})", []) from None
+        if loaded and (bound := os.sched_getaffinity(0)) != cpus:  # OpenMP does that under OMP_PROC_BIND
+            next((each for each in loaded if each.name == "torch"), loaded[-1]).events.append(
+                lambda: os.sched_setaffinity(0, bound)
+            )
+            os.sched_setaffinity(0, cpus)
+
+    def edit(self, verb: str, variable: str, value: str) -> None:
+        """As the script will, ahead of the imports that follow."""
+        self.recorder.begin_step(0)
+        self.package = ""
+        if verb == "default" and variable in os.environ:
+            return
+        if verb == "unset":
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = value
+        self.recorder.journal.set_by_imports.pop(variable, None)
+
+    def finish(self) -> Any:
+        sys.meta_path.remove(self.guard)
+        self.nvml.shut_down()
+        return self.recorder.finish()
+
+    def _after_load(self, name: str, module: Any) -> None:
+        if watch := self.watchers.get(name):
+            watch(self.recorder, module)
+
+    def _on_read(self, variable: str) -> None:
+        # Every rank would have to import it afresh. A package that only came along is left to do so.
+        reader = self.recorder.current
+        if variable in self.late_variables and reader.name and reader.package in (self.package, *packages.PINNED):
+            raise Tripped(f"its import reads {variable}, which is not known until the rank runs")
+
+
+def _import(module: str, members: list[str]) -> None:
     try:
-        with _watching(imported, unknown):
-            try:
-                loaded = __import__(module, fromlist=members or ["__name__"])
-            except ModuleNotFoundError as error:
-                if not f"{module}.".startswith(f"{error.name}."):  # else nothing is half imported
-                    raise
-            else:
-                for member in members:  # transformers imports a class when it is first named
-                    getattr(loaded, member, None)
-        before.check()
-    except BaseException as error:
-        reason = str(error) if isinstance(error, Tripped) else f"its import failed ({error!r:.200})"
-        site = os.path.dirname(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
-        raise PreloadRejected(module, reason, site) from None
-    return imported
-
-
-@contextmanager
-def _watching(imported: Imported, unknown: set[str]) -> Iterator[None]:
-    """Record what the import reads, prints and sets, so that a rank can check the first and redo the rest."""
-    walk: list[str] = []
-    plain: Any = type(os.environ)
-
-    class Watched(plain):  # type: ignore[misc]
-        def __iter__(self) -> Iterator[str]:
-            walk[:] = reversed(names := list(super().__iter__()))
-            return iter(names)
-
-        def __getitem__(self, name: str) -> Any:
-            if walk and walk[-1] == name:  # tqdm goes through them all; that is not a read
-                walk.pop()
-            elif name in unknown:
-                raise Tripped(f"its import reads {name}, which is not known until the rank runs")
-            elif isinstance(name, str) and name != _NVML_CHECK:  # os.get_exec_path tries bytes
-                imported.reads.add(name)
-            return super().__getitem__(name)
-
-    def keep_warning(message: Any, category: Any, filename: str, line: int, *_: Any) -> None:
-        imported.warnings.append((message, category, filename, line))
-
-    modules, filters, show_warning = set(sys.modules), list(warnings.filters), warnings.showwarning
-    outputs = {fd: (os.dup(fd), memory_file("output")) for fd in (1, 2)}
-    for fd, (_, captured) in outputs.items():
-        os.dup2(captured, fd)
-    os.environ.setdefault(_NVML_CHECK, "1")
-    sys.meta_path.insert(0, guard := _Guard())
-    os.environ.__class__, warnings.showwarning = Watched, keep_warning  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        os.environ.__class__ = plain
-        if warnings.showwarning.__name__ == keep_warning.__name__:
-            warnings.showwarning = show_warning
-        sys.meta_path.remove(guard)
-        for fd, (saved, captured) in outputs.items():
-            imported.output[fd] = os.pread(captured, 1 << 20, 0)
-            os.dup2(saved, fd)
-            os.close(saved)
-            os.close(captured)
-    if _NVML_CHECK not in imported.before and "deepspeed" not in set(sys.modules) - modules:  # which sets it
-        os.environ.pop(_NVML_CHECK, None)
-    imported.after = dict(os.environ)
-    imported.folders = [folder for folder in sys.path if folder not in imported.path]
-    imported.filters = [each for each in warnings.filters if each not in filters]
-    imported.modules = set(sys.modules) - modules
+        loaded = __import__(module, fromlist=members or ["__name__"])
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # else nothing is half imported
+            raise
+    else:
+        for member in members:  # transformers imports a class when it is first named
+            getattr(loaded, member, None)
 
 
 class _Guard:
     """Stops an import before it runs the user's own code, or starts MPI."""
 
-    def __init__(self) -> None:
-        own = (folder for folder in sys.path if not packages.is_installed(folder))
-        self.own = set().union(*map(packages.names_in, own))
+    def look_at_path(self) -> None:
+        self.own = SearchPath().own_names()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "mpi4py.MPI":
@@ -157,7 +156,7 @@ class _Guard:
         return spec
 
     def create_module(self, spec: Any) -> None:
-        raise Tripped(f"its import would run {spec.origin}")
+        raise Tripped(f"its import would run {spec.origin}", will_recur=False)
 
     exec_module = create_module
 
@@ -171,18 +170,25 @@ class _Traces:
             with suppress(OSError):
                 if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith(("socket:", "pipe:")):
                     self.channels.add(target)
+        self.threads = set(os.listdir("/proc/self/task"))
         self.handlers = [signal.getsignal(number) for number in range(1, signal.SIGRTMIN - 2)]
-        self.streams = sys.stdout, sys.stderr
-        self.log_handlers = list(sys.modules["logging"].root.handlers) if "logging" in sys.modules else []
+        self.streams = vars(sys)["stdout"], vars(sys)["stderr"]
+        os.umask(umask := os.umask(0))
+        self.place = os.getcwd(), umask
 
-    def check(self) -> None:
+    def check(self, safe_threads: set[str]) -> None:
         now = _Traces()
-        if now.channels - self.channels:
+        if now.channels - self.channels and not safe_threads:
             raise Tripped("its import leaves a socket or a pipe open")
-        if (now.handlers, now.streams, now.log_handlers) != (self.handlers, self.streams, self.log_handlers):
-            raise Tripped("its import takes over a signal, the output or the root logger")
-        if _has_threads() and _has_threads(after_a_fork=True):
+        if (now.handlers, now.streams) != (self.handlers, self.streams):
+            raise Tripped("its import takes over a signal or the output")
+        if now.place != self.place:
+            raise Tripped("its import changes the working folder or the umask")
+        if (threading := sys.modules.get("threading")) and threading.active_count() > 1:
             raise Tripped("its import leaves a thread running")
+        if name := _unsafe_thread(now.threads - self.threads - safe_threads):
+            # It may be a profiler's, which the next run will be without.
+            raise Tripped(f"its import leaves the native thread {name} running", will_recur=False)
         version = sys.modules.get("torch.version")
         if getattr(version, "hip", None) or getattr(version, "xpu", None):
             raise Tripped("warm start is untested with ROCm and XPU builds")
@@ -192,12 +198,15 @@ class _Traces:
                 raise Tripped("its import starts the CUDA driver")
 
 
-def _has_threads(after_a_fork: bool = False) -> bool:
-    """OpenBLAS ends its pool at a fork, and starts it again when it is needed."""
-    if after_a_fork:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if (pid := os.fork()) == 0:
-                os._exit(0)
+def _unsafe_thread(threads: set[str]) -> str | None:
+    """The name of one that a fork would lose. OpenBLAS ends its pool at a fork, and starts it again on demand."""
+    if threads:
+        # Through the C library, so that Python's own handlers of a fork do not run.
+        if (pid := ctypes.PyDLL(None).fork()) == 0:
+            os._exit(0)
         os.waitpid(pid, 0)
-    return len(os.listdir("/proc/self/task")) > 1
+    for thread in threads:
+        with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as file:
+            if (name := file.read().strip()) not in packages.FORK_SAFE_THREADS:
+                return name
+    return None

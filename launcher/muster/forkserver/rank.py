@@ -1,15 +1,15 @@
-"""Turns a fork of the server into what `python -u script.py` would have been."""
+"""Runs the script as `python -u script.py` would, in a forked rank and in an exec'ed one alike."""
 
 from __future__ import annotations
 
 import builtins
 import faulthandler
 import os
-import resource
 import signal
 import sys
 from contextlib import suppress
 from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
+from itertools import takewhile
 
 from . import wire
 from .mpi import MpiWatch
@@ -17,13 +17,15 @@ from .reports import Reporter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
-
-    from .veil import Veil
+    from collections.abc import Callable
+    from typing import Any
 
 # Real-time signals queue, and no training script uses them. MPI and profilers take the lowest ones.
 STACK_SIGNAL = signal.SIGRTMIN + 11
 _OUR_FOLDER = os.path.dirname(__file__)
+_BOOT = os.path.join(_OUR_FOLDER, "boot.py")
+# With its flags, but not the -S that only the server has.
+_INTERPRETER = [word for word in takewhile(_BOOT.__ne__, sys.orig_argv) if word != "-S"]
 
 
 def is_archive(script: str) -> bool:
@@ -41,77 +43,69 @@ def first_path_entry(kind: str, target: str) -> list[str]:
     return [os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))]
 
 
-class Rank:
-    """A new fork of the server, about to run the user's script."""
+def clear_modules(keep: set[str]) -> dict[str, Any]:
+    """Take our own imports out of sight, and return them. Our functions keep what they use."""
+    return {name: sys.modules.pop(name) for name in sys.modules.keys() - keep if not name.startswith("_muster")}
 
-    def __init__(
-        self, config: wire.Configure, order: wire.Spawn, fds: list[int], reports: int, veil: Veil | None
-    ) -> None:
-        self.config, self.order, self.fds, self.veil = config, order, fds, veil
-        self.reporter = Reporter(reports, order.slot)
+
+def exec_command(kind: str, argv: list[str], slot: int, reports: int, stacks: int, checks_mpi: bool) -> list[str]:
+    """The command for a rank that is a new interpreter, with this one's flags. It ends up in `after_exec`."""
+    settings = f"{kind},{slot},{reports},{stacks},{checks_mpi:d}"
+    return [*_INTERPRETER, _BOOT, "rank", settings, *argv]
+
+
+def after_exec(settings: str, argv: list[str], modules_at_start: set[str]) -> Rank:
+    kind, *numbers = settings.split(",")
+    slot, reports, stacks, checks_mpi = map(int, numbers)
+    for fd in (reports, stacks):
+        os.set_inheritable(fd, False)
+    first = first_path_entry(kind, argv[0])
+    clear_modules(modules_at_start)
+    sys.path[:0] = first
+    return Rank(kind, argv, Reporter(reports, slot), stacks, bool(checks_mpi))
+
+
+class Rank:
+    """Runs the user's script in this process, and tells the agent how it failed."""
+
+    def __init__(self, kind: str, argv: list[str], reporter: Reporter, stacks: int, checks_mpi: bool) -> None:
+        self.kind, self.argv, self.reporter = kind, argv, reporter
+        self.at_end: Callable[[], object] = lambda: None  # of the script itself, ahead of its exit handlers
+        # Only the interrupted thread: reading the frames of a running one can crash.
+        faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(stacks)
+        if checks_mpi:
+            MpiWatch(reporter).install()
 
     def run(self) -> None:
         """The script runs in this frame, so that few of ours lie beneath its own."""
-        self._become_rank()
-        argv = self.order.argv
-        if self.config.kind == "program":
-            self._exec(argv)
-        main = sys.modules["__main__"] = type(sys)("__main__")
+        argv, main, is_module = self.argv, sys.modules["__main__"], self.kind == "module"
         vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
-        if "__mp_main__" in sys.modules:  # multiprocessing's other name for it, given at import
-            sys.modules["__mp_main__"] = main
-        is_module = self.config.kind == "module"
-        sys.argv = ["-m", *argv[1:]] if is_module else list(argv)
-        sys.orig_argv = [sys.orig_argv[0], "-u", *(["-m", *argv] if is_module else argv)]
+        sys.argv[:] = ["-m", *argv[1:]] if is_module else argv
+        sys.orig_argv = [*_INTERPRETER, *(["-m", *argv] if is_module else argv)]
         try:
-            if is_module or is_archive(argv[0]):
-                # This is the function that `python -m` calls.
-                __import__("runpy")._run_module_as_main(argv[0] if is_module else "__main__", is_module)
-            else:
-                exec(_load(os.path.join(os.getcwd(), argv[0]), vars(main)), vars(main))
+            try:
+                if is_module or is_archive(argv[0]):
+                    # This is the function that `python -m` calls.
+                    __import__("runpy")._run_module_as_main(argv[0] if is_module else "__main__", is_module)
+                else:
+                    exec(_load(os.path.join(os.getcwd(), argv[0]), vars(main)), vars(main))
+            finally:
+                self.at_end()
         except SystemExit as request:
             code = request.code if isinstance(request.code, int) else int(request.code is not None)
             if verdict := getattr(request, "muster_verdict", None):
-                self.reporter.send(wire.Verdict(self.order.slot, code, verdict))
+                self.reporter.send(wire.Verdict(self.reporter.slot, code, verdict))
             elif code & 0xFF:
                 text = "" if code is request.code else str(request.code)
-                self.reporter.send(wire.Raised(self.order.slot, code & 0xFF, text, ""))
+                self.reporter.send(wire.Raised(self.reporter.slot, code & 0xFF, text, ""))
             raise
         except BaseException as error:
             self._show(error)
             # Python still ends in its own way: threads, exit handlers, and death by SIGINT after Ctrl-C.
             sys.excepthook = lambda *_: None
             raise
-
-    def _become_rank(self) -> None:
-        *streams, stacks = self.fds
-        for number, fd in enumerate(streams):
-            os.dup2(fd, number)
-            os.close(fd)
-        os.set_inheritable(stacks, False)
-        if self.veil:
-            self.veil.enter_rank(self.reporter)
-        os.environ.update(self.order.variables)
-        resource.setrlimit(resource.RLIMIT_NOFILE, self.order.open_files)
-        if self.order.cpus:
-            os.sched_setaffinity(0, self.order.cpus)
-        if self.config.kind != "program":
-            # Only the interrupted thread: reading the frames of a running one can crash.
-            faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
-            if not faulthandler.is_enabled():
-                faulthandler.enable(stacks)
-            if self.config.checks_mpi:
-                MpiWatch(self.reporter).install()
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-    def _exec(self, argv: list[str]) -> NoReturn:
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
-            signal.signal(number, signal.SIG_DFL)
-        try:
-            os.execvp(argv[0], argv)
-        except OSError as error:
-            self.reporter.send(wire.NotStarted(self.order.slot, 126, f"cannot run {argv[0]}: {error.strerror}"))
-            os._exit(126)
 
     def _show(self, error: BaseException) -> None:
         """Tell the agent first: once we start to exit, our peers fail too, and may be reaped before us."""
@@ -125,7 +119,9 @@ class Rank:
             lines = "".join(traceback.format_exception_only(error)).splitlines()
             summary = "\n".join(lines[-1:] if isinstance(error, SyntaxError) else lines)[:2000]
             code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-            self.reporter.send(wire.Raised(self.order.slot, code, summary, "".join(traceback.format_exception(error))))
+            self.reporter.send(
+                wire.Raised(self.reporter.slot, code, summary, "".join(traceback.format_exception(error)))
+            )
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         try:
             sys.excepthook(type(error), error, frames)

@@ -12,10 +12,13 @@ import time
 from contextlib import suppress
 
 from . import tree, wire
-from .rank import Rank, first_path_entry
+from .fork import Fork
+from .rank import Rank, clear_modules, first_path_entry
+from .startup import Startup, preloaded_libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .scan import Scan
     from .veil import Veil
 
 # A daemon that a rank left has this long between TERM and KILL. The rank's own children have the grace.
@@ -27,7 +30,7 @@ ECHO = 2.0
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGSTOP, signal.SIGCONT}
 
 
-def serve(fd: int, agent: int, modules_at_start: set[str]) -> Rank:
+def serve(fd: int, agent: int, startup: Startup) -> Rank:
     """Returns only in a newly forked rank."""
     tree.die_with(agent)
     link = socket.socket(fileno=fd)
@@ -37,20 +40,21 @@ def serve(fd: int, agent: int, modules_at_start: set[str]) -> Rank:
         config, (reports,) = wire.receive(link)
         assert isinstance(config, wire.Configure)
         os.set_inheritable(reports, False)
-        server = Server(link, reports, config)
-        server.prepare(modules_at_start)
-        return server.loop()
+        server = Server(link, reports, config, startup)
+        server.prepare()
+        fork = server.loop()
     except (EOFError, ConnectionError):
         tree.kill_descendants()
         tree.remove_litter(server.litter if server else ())
         os._exit(0)  # the exit handlers of what was preloaded are the ranks' to run
+    return fork.become_rank(server.veil)
 
 
 class Server:
     """Holds the preloaded imports, and is the parent of one node's ranks: it forks, signals and reaps them."""
 
-    def __init__(self, link: socket.socket, reports: int, config: wire.Configure) -> None:
-        self.link, self.reports, self.config = link, reports, config
+    def __init__(self, link: socket.socket, reports: int, config: wire.Configure, startup: Startup) -> None:
+        self.link, self.reports, self.config, self.startup = link, reports, config, startup
         self.veil: Veil | None = None
         self.ranks: dict[int, int] = {}  # slot by pid, until reaped
         self.sessions: set[int] = set()  # of this attempt's ranks, living or not
@@ -62,13 +66,13 @@ class Server:
         self.lease: float | None = None
         self.held: list[int] = []
 
-    def prepare(self, modules_at_start: set[str]) -> None:
+    def prepare(self) -> None:
         config = self.config
         signal.pthread_sigmask(signal.SIG_SETMASK, config.signals)
         tree.adopt_orphans()
         if config.kind == "program":
             wire.send(self.link, wire.Scanned([], {}))
-            wire.send(self.link, wire.Ready([]))
+            wire.send(self.link, wire.Ready([], "", {}))
             return
         from .scan import Scan
 
@@ -76,27 +80,37 @@ class Server:
         scan = Scan(path, config.denied).read(config.kind, config.target, config.preload)
         wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files))
         config.checks_mpi &= scan.uses_mpi or config.task_per_rank
-        steps = scan.steps if scan.preloads and not config.cold else []
-        if steps:
-            from .preload import PreloadRejected, preload
-        # What we imported for ourselves must not stand in for a module of the user's with the same name.
-        for name in set(sys.modules) - modules_at_start:
-            if scan.shadows(name.partition(".")[0]):
-                del sys.modules[name]
-        sys.path[:] = path
-        gc.disable()  # imports make many objects and little garbage; collecting takes a seventh of their time
-        if steps:
-            try:
-                self.veil = preload(steps, scan.places, config.late_variables)
-            except PreloadRejected as refusal:
-                wire.send(self.link, wire.Rejected(*refusal.args))
-                raise EOFError from None
+        if config.cold:
+            ready = wire.Ready([], "", {})
+        elif reason := self.startup.why_exec(config.late_variables):
+            config.cold = True
+            ready = wire.Ready([], f"ranks start cold: {reason}", {})
+        else:
+            ready = self.preload(scan, path)
         # The collector would otherwise touch, and so copy, every page in every rank.
         gc.freeze()
-        gc.enable()
-        wire.send(self.link, wire.Ready(scan.preloads if steps else []))
+        wire.send(self.link, ready)
 
-    def loop(self) -> Rank:
+    def preload(self, scan: Scan, path: list[str]) -> wire.Ready:
+        notes = [f"not preloaded: {', '.join(scan.notes)}"] if scan.notes else []
+        if not scan.preloads:
+            sys.path[:] = path
+            return wire.Ready([], "; ".join(notes), {})
+        from .preload import PreloadRejected, preload
+
+        sys.path[:] = path
+        ours = clear_modules(self.startup.modules)  # those that a library imports too get an entry like any other
+        try:
+            self.veil = preload(scan, self.config)
+        except PreloadRejected as rejection:
+            wire.send(self.link, wire.Rejected(*rejection.args))
+            raise EOFError from None
+        sys.modules.update(ours)  # os.wait4, for one, looks its module up
+        if libraries := preloaded_libraries(self.startup.environ):
+            notes.append(f"ranks start warm: {', '.join(libraries)} in LD_PRELOAD is safe across a fork")
+        return wire.Ready(scan.preloads, "; ".join(notes), self.veil.journal.files())
+
+    def loop(self) -> Fork:
         tree.die_with(0, 0)  # from here on we outlive the agent, to end the ranks
         wakeups, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -114,13 +128,13 @@ class Server:
                 self.end_lease()
             if wakeups in ready:
                 os.read(wakeups, 4096)
-            if self.link.fileno() in ready and (rank := self.obey(*wire.receive(self.link))):
+            if self.link.fileno() in ready and (fork := self.obey(*wire.receive(self.link))):
                 signal.set_wakeup_fd(-1)
                 for number, handler in handlers.items():
                     signal.signal(number, handler or signal.SIG_DFL)
                 for fd in (wakeups, waker, self.link.detach(), *self.held):
                     os.close(fd)
-                return rank
+                return fork
             self.reap()
 
     def milliseconds_to_sleep(self) -> float | None:
@@ -128,8 +142,8 @@ class Server:
             return 50
         return None if self.lease is None else max(0, self.lease - time.monotonic()) * 1000
 
-    def obey(self, order: wire.Message, fds: list[int]) -> Rank | None:
-        """Returns a rank only in a new fork."""
+    def obey(self, order: wire.Message, fds: list[int]) -> Fork | None:
+        """Returns None, except in a new fork."""
         match order:
             case wire.Spawn():
                 return self.spawn(order, fds)
@@ -156,7 +170,7 @@ class Server:
             self.kill()
             wire.send(self.link, wire.LeaseExpired())
 
-    def spawn(self, order: wire.Spawn, fds: list[int]) -> Rank | None:
+    def spawn(self, order: wire.Spawn, fds: list[int]) -> Fork | None:
         server = os.getpid()
         self.litter += order.litter
         # The rank unblocks signals once it has its own handlers.
@@ -169,7 +183,7 @@ class Server:
             if pid == 0:
                 os.setsid()
                 tree.die_with(server)
-                return Rank(self.config, order, fds, self.reports, self.veil)
+                return Fork(self.config, order, fds, self.reports, self.startup)
             self.ranks[pid] = order.slot
             self.sessions.add(pid)
             wire.send(self.link, wire.Started(order.slot, pid))

@@ -1,6 +1,6 @@
 """Spares a warm rank torch's back-off.
 
-ForkServerClient reach init_process_group within milliseconds of each other. One that dials before rank 0 listens
+Forked ranks reach init_process_group within milliseconds of each other. One that dials before rank 0 listens
 sleeps for most of a second, so here it first waits for the port, in short steps.
 """
 

@@ -1,211 +1,166 @@
-"""Hides the preloaded packages from a rank until it imports them, and then checks that they are right for it.
+"""Hides every preloaded module from a rank until the rank imports it.
 
-That moment is the safety net. If the rank has changed something that the import would have seen, it asks
-the agent to start the attempt again with that package left out.
+At that moment the module's entry in the journal is checked against the rank, with those of all that it would
+bring along. If they hold, their effects are replayed and the modules appear. If not, the rank imports for itself.
 """
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
-import time
-import warnings
-from contextlib import suppress
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 
-from . import packages, store, wire
-from .patches import Patches, Place, watch_imports
+from . import packages, wire
+from .checks import Checks
+from .discard import Discarder
+from .hooks import namespace_of
+from .journal import Entry, Journal, closure
+from .probation import Probation
+from .renewals import RENEWALS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, NoReturn
 
     from .reports import Reporter
 
-# After this many seconds a rank has done work that is not to be thrown away.
-MAX_REWIND = 120
+# With one of these, OpenMP works out as it loads which CPU each of its threads is to run on.
+_THREAD_PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
-class Imported:
-    """One import in the server: what it saw, and what it did."""
-
-    def __init__(self, module: str) -> None:
-        self.module, self.package = module, module.partition(".")[0]
-        self.before = self.after = dict(os.environ)
-        self.path, self.cpus = list(sys.path), os.sched_getaffinity(0)
-        self.streams = sys.stdout, sys.stderr
-        self.folders: list[str] = []  # that it added to sys.path, as setuptools does for what it vendors
-        self.reads: set[str] = set()
-        self.modules: set[str] = set()
-        self.output: dict[int, bytes] = {}
-        self.warnings: list[Any] = []
-        self.filters: list[Any] = []
-        self.place: Place | None = None
-        self.checked = True
-        self.redone = False
-
-    def difference(self, package: str) -> str | None:
-        """What would make `package`, as this import loaded it, come out differently here and now."""
-        # Only these two load the native libraries that read variables, or count the CPUs.
-        native = bool(self.modules & {"numpy", "torch"})
-        names = {*self.reads, *filter(packages.is_read_natively, [*os.environ, *self.before] if native else ())}
-        if package == "numpy" != self.package:  # some other library wants numpy, ahead of torch
-            names = {name for name in names if packages.is_read_natively(name) and "TORCH" not in name}
-        for name in sorted(names):
-            if os.environ.get(name) not in (self.before.get(name), self.after.get(name)):
-                return f"the script sets {name}"
-        if native and os.sched_getaffinity(0) != self.cpus:
-            return "the script sets the CPU affinity"
-        if native and (sys.stdout, sys.stderr) != self.streams:
-            return "the script replaces sys.stdout or sys.stderr"
-        last_known = max((index for index, folder in enumerate(sys.path) if folder in self.path), default=0)
-        for folder in sys.path[:last_known]:
-            if folder not in self.path and (own := packages.names_in(str(folder)) & self.modules):
-                return f"the script brings its own {min(own)}"
-        return None
-
-    def redo(self) -> None:
-        """Do in the rank what the import did besides defining things."""
-        if self.redone:
-            return
-        self.redone = True
-        replace_environment(self.before, self.after)
-        sys.path += [folder for folder in self.folders if folder not in sys.path]
-        warnings.filters[:0] = self.filters  # type: ignore[index]
-        for warning in self.warnings:
-            warnings.warn_explicit(*warning)
-        for fd, text in self.output.items():
-            with suppress(OSError):
-                os.write(fd, text)
-
-
-def replace_environment(old: dict[str, str], new: dict[str, str]) -> None:
-    for name in old.keys() - new.keys():
-        os.environ.pop(name, None)
-    os.environ.update(new.items() - old.items())
+class _Reentered(BaseException):
+    """A check has led to the import of a hidden module."""
 
 
 class Veil:
     """An import finder that answers for the hidden modules."""
 
-    def __init__(self) -> None:
-        self.imports: dict[str, list[Imported]] = {}  # by the package that they are revealed with
-        self.hidden: dict[str, dict[str, Any]] = {}
-        self.vouched: list[Imported] = []
-        self.at_fork: dict[str, str] = {}
-        self.environment: dict[str, str] = {}  # as a cold rank would have it
+    def __init__(self, journal: Journal, plain_steps: int, environ: dict[str, str], cpus: list[int]) -> None:
+        """The first `plain_steps` are reached by code that the scan understands. `environ` is from before them all."""
+        self.journal, self.plain_steps, self.environ, self.cpus = journal, plain_steps, environ, cpus
+        self.hidden = dict(journal.entries)
+        self.checks, self.discarder = Checks(journal), Discarder()
+        self.is_checking = False
+        # What torch and numpy bring is one group with them. The rest of each package can be dropped by itself.
+        self.pinned = {name: entry for root in packages.PINNED for name, entry in closure(root, self.hidden).items()}
+        for name, entry in self.hidden.items():
+            if name not in self.pinned:
+                entry.group += ", the rest"
+        # LLVM's and Intel's OpenMP read their variables again at a fork, so those must be as torch saw them.
+        torch = self.hidden.get("torch")
+        _set_environment(environ | ((torch.native_variables or {}) if torch else {}))
 
-    def add(self, imported: Imported, lazy: bool, after_edit: bool) -> None:
-        if lazy:
-            self.imports[imported.module] = [imported]
-            return
-        if imported.package not in packages.LISTED:  # --preload names it, so the user vouches for it
-            self.vouched.append(imported)
-        # A rank is checked at its first import of the package, before it reaches the edit.
-        imported.checked = not (after_edit and imported.package in self.imports)
-        for package in packages.LISTED:
-            if package == imported.package or package in imported.modules:
-                self.imports.setdefault(package, []).append(imported)
-
-    def hide(self) -> None:
-        self.torch, self.numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
-        # Libraries are not scanned. What one does to the loggers of the hidden packages, it does to this one.
-        self.logging = sys.modules.get("logging")
-        self.canary: Any = self.logging and self.logging.getLogger("muster_canary")
-        if rendezvous := sys.modules.get("torch.distributed.rendezvous"):
-            store.hasten(rendezvous)
-        if packages.LAZY in self.imports:
-            self.hidden[packages.LAZY] = {packages.LAZY: sys.modules.pop(packages.LAZY)}
-            torch: Any = self.torch
-            del torch._dynamo
-            # It also wraps manual_seed in a function that would import it, long before a cold rank does.
-            self.wrapped_seed, torch.manual_seed = torch.manual_seed, torch.random.manual_seed
-        for name in list(sys.modules):
-            if (package := name.partition(".")[0]) in self.imports:
-                self.hidden.setdefault(package, {})[name] = sys.modules.pop(name)
-        self.patches = Patches(pair for modules in self.hidden.values() for pair in modules.items())
-
-    def enter_rank(self, reporter: Reporter) -> None:
-        self.reporter, self.born = reporter, time.monotonic()
-        replace_environment(self.at_fork, self.environment)
-        if tempfile := sys.modules.get("tempfile"):  # it remembers TMPDIR, which the script may yet set
-            tempfile.tempdir = None  # type: ignore[attr-defined]
-        # torch and numpy draw their default seeds at import, so every fork would otherwise drop out the
-        # same neurons.
-        if self.torch:
-            self.torch.default_generator.seed()
-        if self.numpy_random:
-            self.numpy_random.seed()
+    def enter_rank(self, variables: dict[str, str], reporter: Reporter, exec_cold: Callable[[], NoReturn]) -> None:
+        self.reporter, self.exec_cold = reporter, exec_cold
+        self.probation = Probation(self._on_effect)
+        _set_environment(self.environ | variables)
         sys.meta_path.insert(0, self)
-        self.ahead = {each.place: each.module for imports in self.imports.values() for each in imports if each.place}
-        watch_imports(self.ahead, self._check_patches)
-        for imported in self.vouched:
-            imported.redo()
-            for package in packages.LISTED:
-                self.reveal(package)
+        self.checks.enter_rank()
+        own_cpus = sorted(os.sched_getaffinity(0))
+        if self.cpus and own_cpus != self.cpus:
+            if len(own_cpus) != len(self.cpus) or any(name in os.environ for name in _THREAD_PLACES):
+                self._start_cold("a rank's CPUs are not like those of the first rank")
+        if any(self.hidden[root].step >= self.plain_steps for root in self._pinned_roots()):
+            self.probation.begin()
+        elif reason := self.checks.at_start(self.pinned, dict(variables.items() - self.environ.items())):
+            self._start_cold(reason)  # this is the last moment at which it surely can
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.hidden:
-            self.patches.sought.add(name.partition(".")[0])
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        entry = self.hidden.get(name)
+        if not entry or name not in entry.modules:
+            return self.discarder.find_spec(name, path)
+        if sys._getframe(2).f_code.co_name != "_find_and_load_unlocked":  # somebody only asks where it is
             return None
-        spec = copy.copy(self.hidden[name][name].__spec__)
-        spec.loader = _Loader(self, spec.loader)
-        return spec
+        if self.is_checking:
+            raise _Reentered(name)
+        batch = closure(name, self.hidden)
+        if reason := self._difference(entry, batch):
+            self._drop(entry, reason)
+            return self.discarder.find_spec(name, path)
+        if all(root in batch for root in self._pinned_roots()):
+            self.probation.end()
+        self._reveal(name)
+        return ModuleSpec(name, _Loader(sys.modules.pop(name)))  # type: ignore[arg-type]
 
-    def reveal(self, package: str) -> None:
-        if package not in self.hidden:
+    def _pinned_roots(self) -> list[str]:
+        return [root for root in packages.PINNED if root in self.hidden]
+
+    def _difference(self, entry: Entry, batch: dict[str, Entry]) -> str | None:
+        self.is_checking = True
+        try:
+            return self.checks.difference(batch, is_plain=entry.step < self.plain_steps)
+        except _Reentered as request:
+            return f"an import hook is set for {request}"
+        finally:
+            self.is_checking = False
+
+    def _reveal(self, name: str) -> None:
+        """In the order of a real import."""
+        if (entry := self.hidden.get(name)) and entry.parent in self.hidden:
+            self._reveal(entry.parent)
+        if not (entry := self.hidden.pop(name, None)):
             return
-        if package != "numpy" and self.logging:
-            if self.canary.disabled or type(self.canary) is not self.logging.getLoggerClass():
-                self._rewind(package, "the script configures logging before importing it")
-        self._check_patches(package)
-        imports = self.imports[package]
-        for imported in imports:
-            if imported.checked and (why := imported.difference(package)):
-                self._rewind(package, f"{why} before importing it")
-            if package in (imported.package, imported.module):
-                imported.redo()
-        sys.modules.update(self.hidden.pop(package))
-        torch: Any = self.torch
-        if package == packages.LAZY and torch.manual_seed is torch.random.manual_seed:
-            torch.manual_seed = self.wrapped_seed
-        if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
-            # Imported after init_process_group, torch._dynamo keeps the group alive in default arguments.
-            # Scripts lean on that: were a DDP model its last owner, Gloo's destructor could deadlock on the GIL.
-            vars(sys.modules[package])["_muster_group"] = c10d.group.WORLD
-        # It holds on to the packages that it imported, so they must be in sight too.
-        earlier = list(self.imports)[: list(self.imports).index(package)]
-        for other in packages.LISTED:
-            brought = any(other in each.modules for each in imports if each.package == package)
-            if brought or (other in earlier and other in packages.LISTED[:2]):
-                self.reveal(other)
+        sys.modules.update(entry.modules)
+        for event in entry.events:
+            if not isinstance(event, str):
+                event()
+            elif event in self.hidden:
+                self._reveal(event)
+        for module, attribute, value in entry.assignments:
+            namespace_of(self.checks.modules.get(module))[attribute] = value
+            self.checks.patches.expect(module, attribute, value)
+        if name in RENEWALS:
+            RENEWALS[name](entry.modules[name])
+            self.checks.patches.renew(name)
 
-    def _check_patches(self, module: str) -> None:
-        if patched := self.patches.first():
-            # Any import that is still to come may bring this module with it.
-            later = [*self.ahead.values(), *self.hidden]
-            self._rewind(module, f"a library replaces {patched} before the script imports it", *later)
+    def _drop(self, entry: Entry, reason: str) -> None:
+        """Leave the module's group, and all that stands on it, to the ordinary import system."""
+        # These stay hidden. With what they stand on gone, they will fail their check if they are ever asked for.
+        fixed = {each.group for each in self.hidden.values() if self.checks.native_difference(each)}
+        fixed.update(packages.PINNED)
+        if entry.group in fixed:
+            self._give_up(entry.package, reason)
+        dropped: dict[str, Entry] = {}
+        groups = {entry.group}
+        while groups:
+            dropped |= {name: self.hidden.pop(name) for name, each in list(self.hidden.items()) if each.group in groups}
+            groups = {each.group for each in self.hidden.values() if not dropped.keys().isdisjoint(each.imports)}
+            groups -= fixed
+        for each in dropped.values():
+            each.dropped = reason
+        self.reporter.send(wire.NotPreloaded(entry.name if entry.package == "torch" else entry.package, reason))
+        self.plain_steps = 0
+        self.discarder.discard(dropped, self.checks.modules)
 
-    def _rewind(self, module: str, reason: str, *more: str) -> None:
-        in_time = time.monotonic() - self.born < MAX_REWIND
-        # All that brought the package in must go with it.
-        modules = list(dict.fromkeys([module, *(each.module for each in self.imports.get(module, ())[:1]), *more]))
-        self.reporter.send(wire.PreloadMismatch(self.reporter.slot, modules, reason, in_time))
-        if in_time:
-            time.sleep(60)  # until the agent kills us
-            os._exit(1)
+    def _on_effect(self, effect: str) -> None:
+        self._start_cold(f"the script {effect} before it imports {self._pinned_roots()[-1]}")
+
+    def _start_cold(self, reason: str) -> NoReturn:
+        self.reporter.send(wire.NotPreloaded("", reason))
+        self.exec_cold()
+
+    def _give_up(self, package: str, reason: str) -> NoReturn:
+        if self.probation.end():
+            self._start_cold(reason)
+        self.reporter.send(wire.Denied(package, reason))
+        text = f"{package} was preloaded, but {reason}, and the rank has done too much to start again.\n"
+        self.reporter.send(wire.Raised(self.reporter.slot, 1, f"{text}The next run will not preload it.", ""))
+        os._exit(1)
 
 
 class _Loader:
-    def __init__(self, veil: Veil, real: Any) -> None:
-        self.veil, self.real = veil, real
+    def __init__(self, module: object) -> None:
+        self.module = module
 
     def create_module(self, spec: Any) -> None:
         return None
 
     def exec_module(self, placeholder: Any) -> None:
-        # Python hands out whatever stands in sys.modules afterwards.
-        self.veil.reveal(placeholder.__name__)
+        sys.modules[placeholder.__name__] = self.module  # type: ignore[assignment]  # Python hands out what stands there
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+
+def _set_environment(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - dict(os.environ).items())

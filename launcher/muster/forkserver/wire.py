@@ -48,6 +48,7 @@ class Configure:
     checks_mpi: bool
     task_per_rank: bool
     signals: list[int]  # those that stop the job, or are passed on
+    cpus: list[int]  # of the first rank, if ranks are bound: libraries count their CPUs as they load
 
 
 @message
@@ -109,15 +110,17 @@ class Scanned:
 @message
 class Ready:
     preloaded: list[str]
+    note: str  # for the user: what is not preloaded, and why
+    files: dict[str, int]  # all that was loaded and the folders that it came from, with their times of change
 
 
 @message
 class Rejected:
-    """This import cannot be preloaded until `path` changes. The server then ends."""
+    """This import cannot be preloaded. The server then ends."""
 
     module: str
     reason: str
-    path: str
+    until_changed: list[str]  # with these files as they are it will happen again; none if it may not
 
 
 # From the server to the agent, while ranks run.
@@ -191,26 +194,23 @@ class InMpiFinalize:
 
 
 @message
-class PreloadMismatch:
-    slot: int
-    modules: list[str]
+class NotPreloaded:
+    """The rank imports a package for itself after all."""
+
+    package: str
     reason: str
-    in_time: bool  # the rank waits to be started again
 
 
-Event = (
-    Started
-    | NotStarted
-    | Exited
-    | LeaseExpired
-    | Empty
-    | ServerDied
-    | Raised
-    | Verdict
-    | InMpiFinalize
-    | PreloadMismatch
-)
-Message = Order | Scanned | Ready | Rejected | Event
+@message
+class Denied:
+    """A preloaded package is wrong for the rank, which can neither drop it nor exec. The rank then fails."""
+
+    package: str
+    reason: str
+
+
+Event = Started | NotStarted | Exited | LeaseExpired | Empty | ServerDied | Raised | Verdict | InMpiFinalize
+Message = Order | Scanned | Ready | Rejected | NotPreloaded | Denied | Event
 
 
 def pack(message: Message) -> bytes:

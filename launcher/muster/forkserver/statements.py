@@ -6,34 +6,25 @@ import ast
 import os
 from collections.abc import Iterator
 
-from .packages import LISTED, MUST_COME_FIRST
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_READS = {"get", "copy", "items", "keys", "values"}
-_HAZARDS = {
-    "os.putenv": "edits the environment",
-    "os.unsetenv": "edits the environment",
-    "os.sched_setaffinity": "sets the CPU affinity",
-    "sys.modules": "looks into sys.modules",
-    "sys.meta_path": "changes how modules are found",
-    "sys.setdlopenflags": "changes how libraries are loaded",
-    "ctypes.CDLL": "loads a library",
-    "ctypes.cdll": "loads a library",
-    "logging.config.dictConfig": "configures the loggers that exist so far",
-    "logging.config.fileConfig": "configures the loggers that exist so far",
-    "logging.setLoggerClass": "changes what loggers are",
-}
+# What a plain statement may name, of all that it has imported and of the built-ins. None of it changes a setting.
+_PLAIN = (
+    *("os.path.", "os.getenv", "os.environ.get", "os.getpid", "os.getppid", "os.getcwd", "os.makedirs", "os.sep"),
+    *("sys.argv", "sys.executable", "sys.version", "sys.platform", "sys.exit", "sys.stdin.read", "sys.stdin.readline"),
+    *("sys.stdout.write", "sys.stdout.flush", "sys.stderr.write", "sys.stderr.flush", "socket.gethostname"),
+    *("time.time", "time.monotonic", "time.perf_counter", "time.sleep", "time.strftime", "datetime.", "json.", "math."),
+    *("warnings.filterwarnings", "warnings.simplefilter", "atexit.register", "typing.", "__future__."),
+    *("logging.getLogger", "logging.DEBUG", "logging.INFO", "logging.WARNING", "logging.ERROR"),
+)
+_NOT_PLAIN = {"exec", "eval", "compile", "getattr", "setattr", "delattr", "vars", "globals", "locals", "__import__"}
+_NOT_PLAIN |= {"__builtins__", "breakpoint", "help"}
 _PURE: dict[str, Any] = {
     f"os.path.{name}": getattr(os.path, name)
     for name in ("abspath", "realpath", "dirname", "join", "normpath", "expanduser")
 } | {"os.getcwd": os.getcwd, "str": str, "os.fspath": os.fspath}
-
-
-class Doubt(Exception):
-    """From here on, an import in the server might differ from one in the rank."""
 
 
 class Names:
@@ -42,7 +33,7 @@ class Names:
     def __init__(self, path: str) -> None:
         self.imported: dict[str, str] = {}
         self.values: dict[str, Any] = {"__file__": path}
-        self._harmless: set[ast.AST] = set()
+        self.defined: set[str] = set()  # its functions and classes
 
     def note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -50,6 +41,9 @@ class Names:
                 self.imported[alias.asname or alias.name] = f"{'.' * node.level}{node.module}.{alias.name}"
             elif alias.asname:
                 self.imported[alias.asname] = alias.name
+            else:
+                top = alias.name.partition(".")[0]
+                self.imported[top] = top
 
     def dotted(self, node: ast.AST) -> str:
         """`os.environ.get`, whatever os was imported as. What is no name reads as "?"."""
@@ -110,39 +104,38 @@ class Names:
                     case "update", []:
                         pass
                     case _:
-                        return None if method in _READS else [("set", None, None)]
+                        return None
                 return [("set", key, self.text(value)) for key, value in pairs]
-            case ast.AugAssign(target) if self._is_environ(target):
-                return [("set", None, None)]
         return None
 
-    def hazard(self, node: ast.AST) -> str | None:
-        """What the node does that rules out importing ahead of it, if anything."""
+    def is_plain(self, node: ast.AST) -> bool:
+        """Whether it surely changes nothing that an import depends on, provided that all before it was plain."""
+        parts = list(ast.iter_child_nodes(node))
         match node:
-            case ast.Attribute(ctx=ast.Store()):
-                name = self.dotted(node)
-                if name.startswith(("sys.std", "builtins.", "os.environ")):
-                    return f"replaces {name}"
-                # Settings such as torch.backends.cudnn.benchmark are switches, and patch nothing.
-                if name.partition(".")[0] in LISTED and not {"backends", "config"} & set(name.split(".")):
-                    return f"patches {name}"
-            case ast.Attribute(attr="cpu_affinity"):
-                return _HAZARDS["os.sched_setaffinity"]
-            case ast.Subscript(owner, ast.Name("__name__")):  # how a package makes itself lazy
-                self._harmless.add(owner)
-            case ast.Attribute() | ast.Name() if node not in self._harmless:
-                return _HAZARDS.get(self.dotted(node))
-            case ast.Call(function, [first, *_]):
-                name = self.dotted(function)
-                if name == "setattr" and self.dotted(first).partition(".")[0] in LISTED:
-                    return f"patches {self.dotted(first)}"
-                if name == "logging.getLogger" and (self.text(first) or "").partition(".")[0] in LISTED:
-                    return f"sets up the logger {self.text(first)}"
-            case ast.Import() | ast.ImportFrom():
-                for module in modules_of(node):
-                    if module.partition(".")[0] in MUST_COME_FIRST:
-                        return f"imports {module}, which must come first"
-        return None
+            case ast.FunctionDef() | ast.AsyncFunctionDef() if not node.decorator_list:
+                parts = [node.args]
+            case ast.Import() | ast.ImportFrom():  # one under a condition, which the scan does not follow
+                return False
+            case ast.Constant(value=str(text)):  # it may be about to write a module
+                return not text.endswith((".py", ".pyc", ".so", ".pth", "-info"))
+            case ast.keyword("file", stream) if self.dotted(stream) == "sys.stderr":
+                return True
+            case ast.Subscript(owner, key, ast.Load()) if self._is_environ(owner):
+                parts = [key]
+            case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+                return False
+            case ast.Attribute() | ast.Name():
+                root: ast.AST = node
+                while isinstance(root, ast.Attribute):
+                    if root.attr.startswith("_") or root.attr in ("addHandler", "os", "sys"):
+                        return False
+                    root = root.value
+                if not isinstance(root, ast.Name):
+                    return self.is_plain(root)
+                if root.id in self.imported:
+                    return self.dotted(node).startswith(_PLAIN)
+                return root.id not in _NOT_PLAIN and root.id not in self.defined
+        return all(map(self.is_plain, parts))
 
     def _is_environ(self, node: ast.AST) -> bool:
         return self.dotted(node) == "os.environ"
@@ -152,17 +145,6 @@ def modules_of(node: ast.Import | ast.ImportFrom) -> list[str]:
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     return [node.module] if node.module and not node.level else []
-
-
-def run_at_once(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of a statement, without the bodies of the functions that it only defines."""
-    yield node
-    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-        children: Iterator[ast.AST] = iter([*node.decorator_list, *node.args.defaults])
-    else:
-        children = ast.iter_child_nodes(node)
-    for child in children:
-        yield from run_at_once(child)
 
 
 def statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
