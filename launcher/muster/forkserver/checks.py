@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from itertools import takewhile
 
 from . import packages
+from .batch import Batch
 from .hooks import namespace_of
 from .journal import Entry, Journal
 from .patches import Patches
+from .renewals import TEMPORARY_FOLDER
 from .search_path import SearchPath, changed_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    Batch = Mapping[str, Entry]  # the hidden modules that one import would bring
 
 # Scripts replace these all the time, and an import only calls them to report something.
 _REPORTERS = ("builtins.print", "warnings.showwarning", "warnings.formatwarning", "warnings._showwarnmsg_impl")
@@ -31,30 +32,31 @@ class Checks:
         for entry in journal.entries.values():
             self.modules.update(entry.modules)
         self.patches = Patches(self.modules)
+        self.dropped: dict[str, str] = {}  # why, by module
 
     def enter_rank(self) -> None:
         self.process = _process_settings()
-        self.finders = list(sys.meta_path)
+        self.journal.finders.update(map(id, sys.meta_path))
 
-    def at_start(self, batch: Batch, variables: dict[str, str]) -> str | None:
+    def at_start(self, batch: Batch, variables: set[str]) -> str | None:
         """What differs before the script's first line. `variables` are those that the server did not have."""
-        for entry in batch.values():
-            read = entry.variables.keys() & variables.keys() if entry.variables else set()
+        for entry in batch.readers:
+            read = variables.intersection(entry.variables)
             if entry.native_variables is not None:
                 read |= {name for name in variables if packages.is_read_natively(entry.name, name)}
             if read:
                 return f"{entry.name} reads {min(read)}, which is not known until the rank runs"
-            # The answers of tempfile depend on variables that the script may yet set.
-            if entry.answers and (reason := _other_answer(entry, skip="the temporary folder")):
+            # This answer depends on variables that the script may yet set.
+            if reason := _other_answer(entry, skip=TEMPORARY_FOLDER):
                 return reason
         return self._lookups(batch, at_start=True)
 
     def difference(self, batch: Batch, is_plain: bool) -> str | None:
         """`is_plain` says that the scan has understood all the code that has run so far."""
-        reason = self._dependencies(batch) or self._reads(batch) or self._lookups(batch)
-        if reason or is_plain:
-            return reason
-        return self._process(batch) or self._patches(batch) or self._files(batch) or self._finders(batch)
+        reason = self._stand_ins(batch) or self._lookups(batch)
+        if not (reason or is_plain):
+            reason = self._process(batch) or self._patches(batch) or _changed_file(batch) or self._finders(batch)
+        return reason or self._reads(batch)
 
     def native_difference(self, entry: Entry) -> str | None:
         """A difference that importing the package afresh would not cure."""
@@ -64,73 +66,65 @@ class Checks:
         differing = {name for name, _ in now.items() ^ then.items()} - self.journal.set_by_imports.keys()
         return f"{min(differing)} is set before the import" if differing else None
 
-    def _dependencies(self, batch: Batch) -> str | None:
-        for name in batch.keys() & sys.modules.keys():
-            return f"the script brings its own {name}"
-        for name in _imports(batch) - batch.keys():
-            if (entry := self.journal.entries.get(name)) and entry.dropped:
-                return entry.dropped
-            if name in sys.modules and sys.modules[name] is not self.modules.get(name, sys.modules[name]):
+    def _stand_ins(self, batch: Batch) -> str | None:
+        """Modules that the batch has used, and that the rank has other copies of."""
+        if dropped := batch.needs & self.dropped.keys():
+            return self.dropped[min(dropped)]
+        for name in (batch.modules.keys() & sys.modules.keys()) | (batch.needs & sys.modules.keys()):
+            if sys.modules[name] is not self.modules.get(name, sys.modules[name]):
+                return f"the script brings its own {name}"
+        for name in set().union(*batch.sought.values()) & sys.modules.keys() - self.modules.keys():
+            if sys.modules[name] is None or not (name in sys.builtin_module_names or SearchPath().provider(name)):
                 return f"the script brings its own {name}"
         return None
 
     def _reads(self, batch: Batch) -> str | None:
-        for entry in batch.values():
+        readers = [entry for entry in batch.readers if entry.name not in sys.modules]
+        for entry in readers:
             for name, (value, setter) in entry.variables.items():
-                if setter not in batch and os.environ.get(name) != value:
+                if setter not in batch.entries and os.environ.get(name) != value:
                     return f"{name} is set before the import"
             if reason := self.native_difference(entry):
                 return reason
-        # Only now, since asking tempfile fixes its answer.
-        return next(filter(None, (_other_answer(entry) for entry in batch.values() if entry.answers)), None)
+        # These come last of all, since asking tempfile fixes its answer.
+        return next(filter(None, map(_other_answer, readers)), None)
 
     def _lookups(self, batch: Batch, at_start: bool = False) -> str | None:
-        for then in {entry.search_path for entry in batch.values()}:
+        for then, names in batch.sought.items():
             if (now := SearchPath(then.folders if at_start else None)).is_same(then):
                 continue
-            entries = [entry for entry in batch.values() if entry.search_path is then]
-            if (folder := now.installation(then)) and not all(map(_is_standard, entries)):
+            if batch.has_library and (folder := now.installation(then)):
                 return f"the packages in {folder} change before the import"
-            for name in {name for entry in entries for name in entry.sought | {entry.package}} - sys.modules.keys():
+            for name in sorted(names):
                 new, old = now.provider(name), then.provider(name)
                 if new != old and (new or old not in self.journal.folders_added):
-                    return f"{name} is found elsewhere" if old else f"{name} appears before the import"
-        for name in {name for entry in batch.values() for name in entry.sought} & sys.modules.keys():
-            if name not in self.modules and (sys.modules[name] is None or not SearchPath().provider(name)):
-                if name not in sys.builtin_module_names:
-                    return f"the script brings its own {name}"
+                    if name not in sys.modules or name not in self.modules:
+                        return f"{name} is found elsewhere" if old else f"{name} appears before the import"
         return None
 
     def _process(self, batch: Batch) -> str | None:
-        """Any library may depend on these, through calls that no hook sees."""
-        if not all(map(_is_standard, batch.values())):
+        """Any library may depend on these, in ways that no hook sees."""
+        if batch.has_library:
             for what, value in _process_settings().items():
                 if value != self.process[what]:
                     return f"{what} changes before the import"
         return None
 
     def _patches(self, batch: Batch) -> str | None:
-        has_library = not all(map(_is_standard, batch.values()))
-        for name, old in self.patches.find({"builtins", *(each.partition(".")[0] for each in _imports(batch))}):
+        for name, old in self.patches.find(batch.packages_used):
             is_reporter = name in _REPORTERS or name.endswith("hook")
-            if (has_library and not is_reporter) or any(_uses(entry, old, name) for entry in batch.values()):
+            hidden = (entry for name, entry in batch.entries.items() if name not in sys.modules)
+            if (batch.has_library and not is_reporter) or any(_uses(entry, old, name) for entry in hidden):
                 return f"{name} is patched before the import"
-        return None
-
-    def _files(self, batch: Batch) -> str | None:
-        for entry in batch.values():
-            if entry.file and changed_at(entry.file) != entry.changed_at:
-                return f"{entry.file} changes before the import"
         return None
 
     def _finders(self, batch: Batch) -> str | None:
         """An import hook that the script has installed may want to see one of these load."""
-        ours = {id(finder) for finder in self.finders} | self.journal.finders_added
-        for finder in [finder for finder in sys.meta_path if id(finder) not in ours]:
-            if sys.meta_path.index(finder) < sys.meta_path.index(self.finders[-1]) and hasattr(finder, "find_spec"):
-                for name, entry in batch.items():
+        for finder in takewhile(lambda finder: finder is not PathFinder, list(sys.meta_path)):
+            if id(finder) not in self.journal.finders and hasattr(finder, "find_spec"):
+                for name, entry in batch.entries.items():
                     folders = namespace_of(self.modules.get(entry.parent)).get("__path__")
-                    if finder.find_spec(name, folders):
+                    if name not in sys.modules and finder.find_spec(name, folders):
                         return f"an import hook is set for {name}"
         return None
 
@@ -150,12 +144,9 @@ def _process_settings() -> dict[str, object]:
     }
 
 
-def _imports(batch: Batch) -> set[str]:
-    return set().union(*(entry.imports for entry in batch.values()))
-
-
-def _is_standard(entry: Entry) -> bool:
-    return entry.package in sys.stdlib_module_names
+def _changed_file(batch: Batch) -> str | None:
+    changed = (file for file, time in batch.files.items() if changed_at(file) != time)
+    return next((f"{file} changes before the import" for file in changed), None)
 
 
 def _other_answer(entry: Entry, skip: str = "") -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from .search_path import SearchPath
 
@@ -34,9 +34,7 @@ class Entry:
         self.assignments: list[tuple[str, str, Any]] = []  # to other modules: the module, the attribute, the value
         self.unregister: list[Effect] = []  # takes back what a second import could not register again
         self.printed = False
-        # What becomes of it.
         self.group = self.package  # a group is dropped as one
-        self.dropped = ""  # why
 
     def note_import(self, name: str) -> None:
         if name not in self.imports:
@@ -57,24 +55,14 @@ class Journal:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        self.roots: list[str] = []  # the modules that the steps asked for themselves, in order
         self.set_by_imports: dict[str, str] = {}  # variables, each with the module that set it
         self.folders_added: set[str] = set()  # to sys.path, as setuptools does for what it vendors
-        self.finders_added: set[int] = set()  # to sys.meta_path, by id
+        self.finders: set[int] = set()  # on sys.meta_path, by id
 
     def files(self) -> dict[str, int]:
         """All that a package's upgrade would change, with the times of change that the imports saw."""
         files = {entry.file: entry.changed_at for entry in self.entries.values() if entry.file}
-        for entry in self.entries.values():
-            files |= entry.search_path.installed
+        for search_path in {entry.search_path for entry in self.entries.values()}:
+            files |= search_path.installed
         return files
-
-
-def closure(name: str, among: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The entries that importing `name` would bring with it."""
-    found: dict[str, Entry] = {}
-    pending = [name]
-    while pending:
-        if (name := pending.pop()) not in found and name in among:
-            entry = found[name] = among[name]
-            pending += entry.imports
-    return found

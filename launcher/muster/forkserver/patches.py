@@ -6,9 +6,13 @@ has taken the old thing.
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from operator import is_
+from array import array
+from itertools import compress, count
+from operator import is_, ne
 
 from .hooks import Tap, namespace_of
 
@@ -17,12 +21,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 MISSING = object()
+# Until Python 3.14 a dict has a number that changes with its contents (PEP 509). Reading it writes nothing, whereas
+# comparing the values would touch their reference counts, and so copy most of the pages that ranks share.
+_HAS_VERSIONS = sys.version_info < (3, 14) and sys.implementation.name == "cpython" and sys.maxsize > 1 << 32
+_MEMORY = (ctypes.c_uint64 * (sys.maxsize // 8)).from_address(0)
+_HEAP_TYPE = 1 << 9  # the others cannot be patched
 
 
 class Snapshot:
     """A module's or a class's attributes, as they were."""
 
-    def __init__(self, name: str, now: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, now: dict[str, Any]) -> None:
         self.name, self.now, self.then = name, now, dict(now)
 
     def is_intact(self) -> bool:
@@ -39,31 +48,49 @@ class Patches:
     """Snapshots of modules and of the classes that they define."""
 
     def __init__(self, modules: Mapping[str, Any]) -> None:
-        self._snapshots: dict[str, dict[str, list[Snapshot]]] = {}  # by package and module
-        for name, module in modules.items():
-            namespace = namespace_of(module)
-            classes = [it for it in namespace.values() if issubclass(type(it), type) and home(it) == name]
-            snapshots = [Snapshot(name, namespace), *(Snapshot(f"{name}.{it.__name__}", vars(it)) for it in classes)]
-            self._snapshots.setdefault(name.partition(".")[0], {})[name] = snapshots
+        self._of_modules = {name: Snapshot(name, namespace_of(module)) for name, module in modules.items()}
+        packages: dict[str, list[tuple[str, Snapshot]]] = {}
+        for name, snapshot in self._of_modules.items():
+            members = packages.setdefault(name.partition(".")[0], [])
+            members.append((name, snapshot))
+            for it in snapshot.then.values():
+                if issubclass(type(it), type) and it.__flags__ & _HEAP_TYPE and home(it) == name:
+                    members.append((name, Snapshot(f"{name}.{it.__name__}", gc.get_referents(vars(it))[0])))
+        self._packages = {name: _Package(members) for name, members in packages.items()}
 
-    def expect(self, module: str, key: str, value: Any) -> None:
-        """A preloaded import sets this, and those after it have seen it."""
-        snapshot = self._snapshots[module.partition(".")[0]][module][0]
+    def assign(self, module: str, key: str, value: Any) -> None:
+        """As a preloaded import did. That is no patch, since the imports after it have seen it."""
+        snapshot = self._of_modules[module]
+        snapshot.now[key] = value
         if key in snapshot.then:
             snapshot.then[key] = value
 
-    def renew(self, module: str) -> None:
-        snapshot = self._snapshots[module.partition(".")[0]][module][0]
-        snapshot.then = dict(snapshot.now)
+    def accept(self, module: str) -> None:
+        """What has changed in it so far is no patch."""
+        self._of_modules[module].then = dict(self._of_modules[module].now)
 
     def find(self, packages: Iterable[str]) -> Iterator[tuple[str, Any]]:
         """The patches to what the rank has imported of these packages: each one's name, and what it replaced."""
-        for package in packages:
-            for module, snapshots in self._snapshots.get(package, {}).items():
-                if module in sys.modules:
-                    for snapshot in snapshots:
-                        if not snapshot.is_intact():
-                            yield from _patches_in(snapshot, package)
+        for package in self._packages.keys() & packages:
+            for module, snapshot in self._packages[package].suspects():
+                if module in sys.modules and not snapshot.is_intact():
+                    yield from _patches_in(snapshot, package)
+
+
+class _Package:
+    """The snapshots of one package, each with its module."""
+
+    def __init__(self, members: list[tuple[str, Snapshot]]) -> None:
+        self._members = members
+        if _HAS_VERSIONS:
+            self._places = array("Q", [(id(each.now) + object.__basicsize__) // 8 + 1 for _, each in members])
+            self._versions = array("Q", map(_MEMORY.__getitem__, self._places))
+
+    def suspects(self) -> Iterable[tuple[str, Snapshot]]:
+        if not _HAS_VERSIONS:
+            return self._members
+        changed = map(ne, self._versions, map(_MEMORY.__getitem__, self._places))
+        return [self._members[index] for index in compress(count(), changed)]
 
 
 def _patches_in(snapshot: Snapshot, package: str) -> Iterator[tuple[str, Any]]:

@@ -22,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .journal import Journal
     from .scan import Scan
     from .wire import Configure
 
@@ -113,9 +114,11 @@ class Preloader:
             os.environ[variable] = value
         self.recorder.journal.set_by_imports.pop(variable, None)
 
-    def finish(self) -> Any:
+    def finish(self) -> Journal:
         sys.meta_path.remove(self.guard)
         self.nvml.shut_down()
+        # The interpreter keeps the list of filters that it last used, which may be that of a `catch_warnings`.
+        _warnings.warn("")
         return self.recorder.finish()
 
     def _after_load(self, name: str, module: Any) -> None:

@@ -74,6 +74,7 @@ class Recorder:
         self._flush()
         fresh, self._fresh = self._fresh, []
         if fresh:
+            self.journal.roots += [event for event in self.current.events if isinstance(event, str)]
             self.journal.folders_added.update(map(os.path.realpath, set(sys.path) - set(self._path_before)))
             search_path = SearchPath()
             for entry in fresh:
@@ -87,7 +88,7 @@ class Recorder:
         """Take the modules out of sight and their effects back, as if nothing had been imported."""
         self.is_on = False
         sys.meta_path.remove(self)
-        self.journal.finders_added.update(map(id, sys.meta_path))
+        self.journal.finders.update(map(id, sys.meta_path))
         self.hooks.remove(list(sys.modules.values()))
         for fd, saved in self._saved_outputs.items():
             os.dup2(saved, fd)

@@ -6,17 +6,15 @@ Any other module that draws random numbers, or reads a rank's variable, fails it
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable
-
-from . import store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RANDOM_DRAW, AFFINITY, TERMINAL = "a random draw", "the CPU affinity", "the terminal"
+RANDOM_DRAW, AFFINITY = "a random draw", "the CPU affinity"
+TERMINAL, TEMPORARY_FOLDER = "the terminal", "the temporary folder"
 RENEWALS: dict[str, Callable[[Any], object]] = {}
 _COVERED: dict[str, tuple[str, ...]] = {}
 
@@ -56,15 +54,9 @@ def _default_seed(torch: Any) -> None:
     torch.default_generator.seed()
 
 
-@_renews("numpy.random.mtrand", "numpy.random._pickle", covers=(RANDOM_DRAW,))
-def _numpy_seed(_: Any) -> None:
-    if mtrand := sys.modules.get("numpy.random.mtrand"):
-        mtrand.seed()
-
-
-@_renews("torch.distributed.rendezvous")
-def _store(rendezvous: Any) -> None:
-    store.hasten(rendezvous)
+@_renews("numpy.random.mtrand", covers=(RANDOM_DRAW,))
+def _numpy_seed(mtrand: Any) -> None:
+    mtrand.seed()
 
 
 @_renews("torch.distributed.nn.functional")

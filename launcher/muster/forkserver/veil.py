@@ -9,13 +9,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 
 from . import packages, wire
+from .batch import Batch
 from .checks import Checks
 from .discard import Discarder
-from .hooks import namespace_of
-from .journal import Entry, Journal, closure
+from .journal import Entry, Journal
 from .probation import Probation
 from .renewals import RENEWALS
 
@@ -39,16 +40,20 @@ class Veil:
     def __init__(self, journal: Journal, plain_steps: int, environ: dict[str, str], cpus: list[int]) -> None:
         """The first `plain_steps` are reached by code that the scan understands. `environ` is from before them all."""
         self.journal, self.plain_steps, self.environ, self.cpus = journal, plain_steps, environ, cpus
-        self.hidden = dict(journal.entries)
+        self.hidden = set(journal.entries)
         self.checks, self.discarder = Checks(journal), Discarder()
         self.is_checking = False
+        for name, entry in journal.entries.items():
+            entry.events += [partial(self.checks.patches.assign, *each) for each in entry.assignments]
+            if name in RENEWALS:
+                self._add_renewal(entry)
+        self.batches = self._plan()
         # What torch and numpy bring is one group with them. The rest of each package can be dropped by itself.
-        self.pinned = {name: entry for root in packages.PINNED for name, entry in closure(root, self.hidden).items()}
-        for name, entry in self.hidden.items():
-            if name not in self.pinned:
-                entry.group += ", the rest"
+        self.pinned = [Batch(root, journal.entries, self.hidden) for root in self._pinned_roots()]
+        for name in self.hidden.difference(*(batch.entries for batch in self.pinned)):
+            journal.entries[name].group += ", the rest"
         # LLVM's and Intel's OpenMP read their variables again at a fork, so those must be as torch saw them.
-        torch = self.hidden.get("torch")
+        torch = journal.entries.get("torch")
         _set_environment(environ | ((torch.native_variables or {}) if torch else {}))
 
     def enter_rank(self, variables: dict[str, str], reporter: Reporter, exec_cold: Callable[[], NoReturn]) -> None:
@@ -61,32 +66,57 @@ class Veil:
         if self.cpus and own_cpus != self.cpus:
             if len(own_cpus) != len(self.cpus) or any(name in os.environ for name in _THREAD_PLACES):
                 self._start_cold("a rank's CPUs are not like those of the first rank")
-        if any(self.hidden[root].step >= self.plain_steps for root in self._pinned_roots()):
+        if any(self.journal.entries[root].step >= self.plain_steps for root in self._pinned_roots()):
             self.probation.begin()
-        elif reason := self.checks.at_start(self.pinned, dict(variables.items() - self.environ.items())):
-            self._start_cold(reason)  # this is the last moment at which it surely can
+            return
+        for batch in self.pinned:  # this is the last moment at which the rank can surely exec
+            if reason := self.checks.at_start(batch, {name for name, _ in variables.items() - self.environ.items()}):
+                self._start_cold(reason)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        entry = self.hidden.get(name)
-        if not entry or name not in entry.modules:
+        if name not in self.hidden or name not in (entry := self.journal.entries[name]).modules:
             return self.discarder.find_spec(name, path)
         if sys._getframe(2).f_code.co_name != "_find_and_load_unlocked":  # somebody only asks where it is
             return None
         if self.is_checking:
             raise _Reentered(name)
-        batch = closure(name, self.hidden)
+        batch = self.batches.get(name)
+        if not batch or not batch.needs.isdisjoint(self.hidden):
+            batch = Batch(name, self.journal.entries, self.hidden)
         if reason := self._difference(entry, batch):
             self._drop(entry, reason)
             return self.discarder.find_spec(name, path)
-        if all(root in batch for root in self._pinned_roots()):
+        if all(root in batch.entries for root in self._pinned_roots()):
             self.probation.end()
-        self._reveal(name)
+        effects = [effect for module, effect in batch.effects if module in self.hidden]
+        self.hidden.difference_update(batch.entries)
+        sys.modules.update(batch.modules)
+        for effect in effects:
+            effect()
         return ModuleSpec(name, _Loader(sys.modules.pop(name)))  # type: ignore[arg-type]
+
+    def _add_renewal(self, entry: Entry) -> None:
+        renew = partial(RENEWALS[entry.name], entry.modules.get(entry.name))
+        try:
+            renew()
+        except Exception:  # this version of the module is another than the renewal knows, so it never passes its check
+            entry.answers["its process"] = os.getpid, os.getpid()
+        else:
+            entry.events += [renew, partial(self.checks.patches.accept, entry.name)]
+
+    def _plan(self) -> dict[str, Batch]:
+        """The batches of a rank that imports as the scan expects."""
+        batches, hidden = {}, set(self.hidden)
+        for name in self.journal.roots:
+            if name in hidden and name.partition(".")[0] not in sys.stdlib_module_names:
+                batches[name] = Batch(name, self.journal.entries, hidden)
+                hidden.difference_update(batches[name].entries)
+        return batches
 
     def _pinned_roots(self) -> list[str]:
         return [root for root in packages.PINNED if root in self.hidden]
 
-    def _difference(self, entry: Entry, batch: dict[str, Entry]) -> str | None:
+    def _difference(self, entry: Entry, batch: Batch) -> str | None:
         self.is_checking = True
         try:
             return self.checks.difference(batch, is_plain=entry.step < self.plain_steps)
@@ -95,42 +125,23 @@ class Veil:
         finally:
             self.is_checking = False
 
-    def _reveal(self, name: str) -> None:
-        """In the order of a real import."""
-        if (entry := self.hidden.get(name)) and entry.parent in self.hidden:
-            self._reveal(entry.parent)
-        if not (entry := self.hidden.pop(name, None)):
-            return
-        sys.modules.update(entry.modules)
-        for event in entry.events:
-            if not isinstance(event, str):
-                event()
-            elif event in self.hidden:
-                self._reveal(event)
-        for module, attribute, value in entry.assignments:
-            namespace_of(self.checks.modules.get(module))[attribute] = value
-            self.checks.patches.expect(module, attribute, value)
-        if name in RENEWALS:
-            RENEWALS[name](entry.modules[name])
-            self.checks.patches.renew(name)
-
     def _drop(self, entry: Entry, reason: str) -> None:
         """Leave the module's group, and all that stands on it, to the ordinary import system."""
+        hidden = [each for name, each in self.journal.entries.items() if name in self.hidden]
         # These stay hidden. With what they stand on gone, they will fail their check if they are ever asked for.
-        fixed = {each.group for each in self.hidden.values() if self.checks.native_difference(each)}
-        fixed.update(packages.PINNED)
+        fixed = {*packages.PINNED, *(each.group for each in hidden if self.checks.native_difference(each))}
         if entry.group in fixed:
             self._give_up(entry.package, reason)
         dropped: dict[str, Entry] = {}
         groups = {entry.group}
         while groups:
-            dropped |= {name: self.hidden.pop(name) for name, each in list(self.hidden.items()) if each.group in groups}
-            groups = {each.group for each in self.hidden.values() if not dropped.keys().isdisjoint(each.imports)}
-            groups -= fixed
-        for each in dropped.values():
-            each.dropped = reason
+            dropped |= {each.name: each for each in hidden if each.group in groups}
+            hidden = [each for each in hidden if each.name not in dropped]
+            groups = {each.group for each in hidden if not dropped.keys().isdisjoint(each.imports)} - fixed
         self.reporter.send(wire.NotPreloaded(entry.name if entry.package == "torch" else entry.package, reason))
-        self.plain_steps = 0
+        self.hidden.difference_update(dropped)
+        self.checks.dropped.update(dict.fromkeys(dropped, reason))
+        self.plain_steps, self.batches = 0, {}
         self.discarder.discard(dropped, self.checks.modules)
 
     def _on_effect(self, effect: str) -> None:

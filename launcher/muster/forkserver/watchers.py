@@ -9,7 +9,9 @@ from _weakref import ref
 from collections.abc import Callable
 from functools import partial
 
+from . import store
 from .hooks import caller
+from .renewals import TEMPORARY_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -161,7 +163,7 @@ def _watch_tempfile(recorder: Recorder, tempfile: Any) -> None:
     plain = tempfile._gettempdir
 
     def get_folder() -> Any:
-        recorder.observe("the temporary folder", plain)
+        recorder.observe(TEMPORARY_FOLDER, plain)
         return plain()
 
     recorder.hooks.replace(tempfile, "_gettempdir", get_folder)
@@ -223,5 +225,6 @@ WATCHERS: dict[str, Callable[[Recorder, Any], None]] = {
     "random": _watch_random,
     "tempfile": _watch_tempfile,
     "torch.library": _watch_torch_library,
+    "torch.distributed.rendezvous": lambda _, rendezvous: store.hasten(rendezvous),
     "pyarrow": _watch_arrow_types,
 }
