@@ -1,17 +1,19 @@
 import pytest
 from harness import Cluster, Desk, need_programs
 from hypothesis import HealthCheck, settings
+from jit_support import Site
+from peers import Peers
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+COSTS = ("unit", "local", "cluster", "gpu")  # the folders, each of which is a marker too
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if any(name.endswith("cluster") for name in item.fixturenames):
-            item.add_marker("cluster")
+        item.add_marker(item.path.parent.name if item.path.parent.name in COSTS else "local")
     if "slow" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
@@ -52,3 +54,17 @@ def mpi_cluster(cluster):
 def own_cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.getbasetemp(), 3, ["pdsh", "nft"]) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def peers():
+    peers = Peers()
+    yield peers
+    peers.close()
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path)
+    yield site
+    site.close()

@@ -232,3 +232,6 @@ class Cluster:
 
     def __exit__(self, *_):
         self.do("down")
+
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,5 +1,6 @@
 """What the tests of extensions, `muster env` and `muster doctor` share."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -96,3 +97,62 @@ def bare_venv(root, torch_cuda=None):
         (packages / "torch/__init__.py").touch()
         (packages / "torch/version.py").write_text(f"__version__ = '2.8.0'\ncuda: Optional[str] = '{torch_cuda}'\n")
     return root / "bin/python", packages
+
+
+# Python's C API compiles in a fraction of a second, and torch/extension.h in half a minute.
+SOURCE = """
+    #include <Python.h>
+    static PyObject *answer(PyObject *, PyObject *) { return PyLong_FromLong(42); }
+    static PyMethodDef methods[] = {{"answer", answer, METH_NOARGS}, {}};
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1, methods};
+    PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&module); }
+"""
+
+BY_SOURCES = '[[extension]]\nname = "tiny"\nsources = ["tiny.cpp"]\n'
+
+
+BATON = Path(importlib.util.find_spec("torch").origin).parent / "utils/file_baton.py"  # spares importing torch
+
+
+def builder(site, folder, **settings):
+    folder.mkdir(parents=True)
+    (folder / "whole.o").touch()
+    (folder / "build.ninja").touch()
+    return site.spawn(sys.executable, "build.py", folder, "hold", **settings).wait_for("holding")
+
+
+def add_tiny_extension(site):
+    site.watch_compiler()
+    site.write("tiny.cpp", SOURCE)
+    site.write(
+        "kernels.py",
+        """
+        from torch.utils.cpp_extension import load
+        def tiny():
+            return load("tiny", ["tiny.cpp"])
+        """,
+    )
+    site.write("train.py", "import kernels\nprint(kernels.tiny().answer())")
+    site.write("nothing.py", "")
+    return site
+
+
+def add_baton_builder(site):
+    site.write(
+        "build.py",
+        f"""
+        import runpy, sys, time
+        baton = runpy.run_path("{BATON}")["FileBaton"](sys.argv[1] + "/lock")
+        if not baton.try_acquire():
+            baton.wait()
+        elif sys.argv[2:]:
+            time.sleep(0.05)
+            open(sys.argv[1] + "/half.o", "w").close()
+            print("holding", flush=True)
+            time.sleep(600)
+        else:
+            baton.release()
+        """,
+    )
+    site.build = site.home / ".cache/torch_extensions/py311_cpu/theirs"
+    return site

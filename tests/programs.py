@@ -1,5 +1,12 @@
 """Scripts that several test files run. None but ALL_REDUCE imports torch, which keeps the tests quick."""
 
+import sys
+import textwrap
+
+from muster.cli.dialects import deepspeed_env
+from muster.forkserver.scratch import memory_file
+from muster.job import environment
+
 REPORT = """
 import json, os, socket, sys
 seen = {"argv": sys.argv[1:], "host": socket.gethostname(), "cwd": os.getcwd(), "python": sys.executable}
@@ -17,10 +24,13 @@ dist.destroy_process_group()
 """
 
 MPI_WORLD = """
-import json, os
+import json, os, time
 from mpi4py import MPI
 world = MPI.COMM_WORLD
 print(json.dumps({**os.environ, "mpi": [world.rank, world.size, world.allreduce(1)]}))
+# MPICH 4.0 over UCX deadlocks in MPI_Finalize if one rank enters it while another still has traffic under way.
+world.barrier()
+time.sleep(0.3)
 """
 
 SLEEP = """
@@ -72,3 +82,34 @@ def brief(script):
         "RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|CUDA_VISIBLE_DEVICES|SLURM_CPUS_ON_NODE|OMPI_COMM_WORLD_RANK|PMI_RANK"
     )
     return script.replace("**os.environ", f"**{{k: v for k, v in os.environ.items() if k in {wanted.split('|')}}}")
+
+
+def python(desk, script, **settings):
+    return desk.spawn(
+        sys.executable, desk.write("main.py", "import muster, os\n" + textwrap.dedent(script)), **settings
+    )
+
+
+STRAGGLER = """
+import datetime, os, sys, time
+import torch.distributed as dist
+def read_next_shard():
+    print("reading")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=datetime.timedelta(seconds=float(sys.argv[1])))
+if dist.get_rank() == 2:
+    read_next_shard()
+dist.barrier(group)
+dist.destroy_process_group()
+"""
+
+
+def variables(content, **environ):
+    with open(memory_file("env"), "wb", buffering=0) as file:
+        file.write(content.encode())
+        templates = deepspeed_env.read(f"/proc/self/fd/{file.fileno()}")
+    for name, template in templates.items():
+        environ[name] = environment.expand(template, environ)
+    return {name: environ[name] for name in templates}

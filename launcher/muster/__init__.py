@@ -1,8 +1,9 @@
 """muster starts distributed training fast, leaves nothing behind, and names the cause of a failure."""
 
 import os
+from contextlib import suppress
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Identity", "MusterError", "discover", "heartbeat", "launch"]
 
 from muster.errors import MusterError
@@ -23,4 +24,5 @@ else:
 def heartbeat() -> None:
     """Tell --hang-timeout that this rank is making progress. Outside muster it does nothing."""
     if path := os.environ.get("MUSTER_HEARTBEAT"):
-        os.utime(path)
+        with suppress(OSError):  # a batch job that a rank submitted inherits the name, but not the file
+            os.utime(path)

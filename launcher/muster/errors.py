@@ -1,6 +1,8 @@
 """What muster tells users: the one exception that reaches them, as a message and never as a traceback."""
 
-import sys
+import os
+from collections.abc import Callable
+from contextlib import suppress
 
 
 class MusterError(Exception):
@@ -13,4 +15,11 @@ class MusterError(Exception):
 
 def say(text: str) -> None:
     """Outside a job, that is; while ranks write, the console keeps our lines apart from theirs."""
-    print(f"muster: {text}", file=sys.stderr, flush=True)
+    # Not sys.stderr: it keeps what it could not write, and Python then changes our exit code to 120.
+    with suppress(OSError):  # a full or broken stderr is no reason to stop
+        os.write(2, f"muster: {text}\n".encode(errors="backslashreplace"))
+
+
+def sayer(quiet: bool) -> Callable[[str], None]:
+    """For what --quiet leaves out."""
+    return (lambda _: None) if quiet else say

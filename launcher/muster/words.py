@@ -3,18 +3,23 @@
 import itertools
 import re
 import signal
+import sys
 from collections.abc import Iterable
 
 
 def counted(number: float, thing: str) -> str:
     """`1 node`, `2 nodes`."""
-    return f"{number:g} {thing}{'s' * (number != 1)}"
+    return f"1 {thing}" if number == 1 else f"{number:g} {thing}s"
 
 
 def numbered(thing: str, numbers: Iterable[int]) -> str:
     """`rank 3`, `ranks 0-1,3`."""
-    numbers = set(numbers)
-    return f"{thing}{'s' * (len(numbers) > 1)} {fold_numbers(numbers)}"
+    return with_numbers(thing, fold_numbers(numbers))
+
+
+def with_numbers(thing: str, folded: str) -> str:
+    """The same, of numbers that are folded already."""
+    return f"{thing} {folded}" if folded.isdigit() else f"{thing}s {folded}"
 
 
 def fold_numbers(numbers: Iterable[int]) -> str:
@@ -53,6 +58,25 @@ def signal_name(number: int) -> str:
 def fate(code: int) -> str:
     """How a process ended. A signal's code is negative."""
     return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+
+
+def exit_status(code: int) -> int:
+    """As a shell gives it: 128+N for signal N, whose code is negative."""
+    return 128 - code if code < 0 else code
+
+
+def printable(text: str) -> str:
+    """Users' text for a terminal. Control characters, stray bytes and what stdout cannot encode become escapes."""
+
+    def visible(character: str) -> str:
+        if "\udc80" <= character <= "\udcff":  # how Python holds a byte that is no character
+            return f"\\x{ord(character) - 0xDC00:02x}"
+        return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not text.isprintable():
+        text = "".join(map(visible, text))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def beneath(lines: Iterable[str]) -> str:

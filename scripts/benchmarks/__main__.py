@@ -146,7 +146,10 @@ def ray(bench: Bench) -> None:
 
 
 def watch(bench: Bench) -> None:
-    run = "import muster.session.run as b, muster.job.spec as s; b.run(s.JobSpec(['{}'], nproc=8, record={}))"
+    run = (
+        "from muster.cli.start import run; from muster.job.spec import *; "
+        "run(JobSpec(Program(['{}']), resources=Resources(nproc_per_node=8), record={}))"
+    )
     for script in ("empty.py", "all_reduce.py"):
         lines = {f"record={keep}": f'python -c "{run.format(script, keep)}"' for keep in (False, True)}
         bench.race(f"the cost of a record, 8 ranks of {script}", lines, runs=bench.runs * 5)

@@ -7,6 +7,7 @@ import psutil
 
 from muster.protocol import messages as m
 from muster.protocol.channel import Channel
+from muster.protocol.endings import Failure, FailureKind
 from muster.system import address
 from muster.system.limits import allow_many_files
 
@@ -23,13 +24,13 @@ async def swarm(coordinator: psutil.Process, port: int, size: int) -> tuple[floa
         channel = await Channel.dial("127.0.0.1", port, "none")
         channel.send(m.Join(str(index), f"n{index}", index, 8, size, size, reached="127.0.0.1"))
         channel.send(m.Prepared({"join": [0.0, 0.1], "import": [0.0, 1.0]}))
-        await next_of(channel, m.Start)
+        await next_of(channel, m.StartRanks)
         return channel
 
     async def obey(index: int, channel: Channel) -> None:
-        await next_of(channel, m.Stop)
+        await next_of(channel, m.StopRanks)
         channel.send(m.Stopped(0, [m.Usage(8 * index + slot, -15, 1.0, 1 << 30) for slot in range(8)]))
-        assert (await next_of(channel, m.Finished)).code == 3
+        assert (await next_of(channel, m.JobEnded)).outcome.code == 3
         channel.close()
 
     allow_many_files()
@@ -41,7 +42,7 @@ async def swarm(coordinator: psutil.Process, port: int, size: int) -> tuple[floa
     await asyncio.sleep(0.5)
     memory = coordinator.memory_info().rss
     start = time.perf_counter()
-    channels[-1].send(m.Failed(0, m.Failure("last", 8 * size - 1, 3, "ValueError")))
+    channels[-1].send(m.Failed(0, Failure(FailureKind.EXCEPTION, "last", 8 * size - 1, 3, "ValueError")))
     await asyncio.gather(*(obey(index, channel) for index, channel in enumerate(channels, 1)))
     return joined, time.perf_counter() - start, memory
 

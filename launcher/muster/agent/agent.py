@@ -1,31 +1,25 @@
 """The agent: prepares its node, joins the job, and does what the coordinator says."""
 
 import asyncio
-import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from muster.agent.forkserver_client import ForkServerClient
-from muster.agent.logs import Logs
 from muster.agent.membership import Membership
-from muster.agent.node_setup import NodeSetup, prepare_node
-from muster.agent.preload_denylist import PreloadDenylist
+from muster.agent.node import Node
+from muster.agent.node_setup import prepare_node
 from muster.agent.ranks import Ranks, Uplink
-from muster.control.state import heartbeat_interval
+from muster.control import diagnosis
 from muster.errors import MusterError
-from muster.extensions.builds import Builds
 from muster.forkserver import wire
-from muster.forkserver.scratch import memory_file
-from muster.job import devices, variables
 from muster.job.launch import Launch
-from muster.job.plan import Placement
+from muster.job.plan import Assignment
 from muster.protocol import messages as m
-from muster.protocol.signals import PASSED_ON
-from muster.system.pipes import path_of, write_all
+from muster.protocol.endings import Failure, FailureKind, Outcome
+from muster.system import debug
 from muster.system.waiting import cancel, in_thread, together
 
 T = TypeVar("T")
@@ -34,131 +28,117 @@ _SCHEDULER_SWEEP, _PLAIN_SWEEP = 0.3, 0.03
 
 
 class Agent:
+    """Looks after the ranks of one node, or one rank where each is a task. It decides nothing about the job.
+
+    It hears from three sides: the frontend (`request`), the coordinator (`_hear`) and the fork server (`_on_event`).
+    """
+
     def __init__(self, launch: Launch, uplink: Uplink) -> None:
-        self.launch, self.spec, self.uplink = launch, launch.spec, uplink
+        self.launch, self.uplink = launch, uplink
         self.host, self.born = socket.gethostname(), time.monotonic()
-        self.inbox: asyncio.Queue[m.Message] = asyncio.Queue()
-        self.membership = Membership(launch, uplink.post, self._hear)
-        self.send = self.membership.send
-        self.fork_server: ForkServerClient | None = None
-        self.ranks: Ranks | None = None
-        self.late: dict[str, str] = {}
+        self.membership = Membership(launch, uplink.post, self._hear, self._has_progressed, self._crash)
+        self.node: Node | None = None
+        self.ranks: Ranks | None = None  # of the latest attempt
+        self.orders: asyncio.Queue[m.Message] = asyncio.Queue()
         self.spans: dict[str, list[float]] = {}
         self.tasks: set[asyncio.Task[Any]] = set()
         self.signals_due: set[int] = set()  # signals about to be passed on
-        self.suspended = False
-        self.heartbeat = memory_file("heartbeat")
-        self.end: asyncio.Future[m.Finished] = asyncio.get_running_loop().create_future()
+        self.heard_at = self.born  # when we sent the latest heartbeat that the coordinator has answered
+        self.is_paused = self.is_leaving = False
+        self.ending: asyncio.Future[m.Ending] = asyncio.get_running_loop().create_future()
 
-    async def run(self) -> m.Finished:
+    async def run(self) -> m.Ending:
+        """Returns when no process of the job is left on this node."""
         arriving = self._spawn(self._arrive())
         self._spawn(self._obey())
-        self._spawn(self._beat())
         try:
-            finished = await self.end
+            ending = await self.ending
             arriving.cancel()
-            if self.ranks:  # they are gone already, unless we have lost the coordinator
-                self.ranks.stop(m.Stop(signal.SIGTERM))
-                await self.ranks.gone()
-            return finished
+            if self.ranks:  # they are gone already, unless we leave or have lost the coordinator
+                await self._end_ranks(self.ranks, ending)
+            return ending
         finally:
             await cancel(*self.tasks)
-            if self.fork_server:
-                self.fork_server.close()
+            if self.node:
+                self.node.fork_server.close()
+            if self.is_leaving:
+                self.membership.disconnect()
 
     def request(self, message: m.Message) -> None:
         """From the frontend."""
-        leaves_alone = (
-            self.launch.rendezvous.by_hand and not self.membership.leads and (self.spec.elastic or not self.ranks)
-        )
         match message:
             case m.CoordinatorAddress():
-                self.membership.meet(message)
-            case m.Halt() if leaves_alone or self.end.done() or not self.membership.joined:
+                self.membership.announce(message)
+            case m.StopJob() if self._can_leave_alone() or self.ending.done() or not self.membership.joined:
                 self.leave(message)
+            case m.Signal(number) if not self.uplink.is_remote:  # each node of a joined job gets its own
+                self.pass_on(number)
+            case m.Suspend() if self.ranks and not self.uplink.is_remote:  # we may be stopped before the answer comes
+                self._freeze(self.ranks)
+                self._send(message)
             case _:
-                self.send(message)
+                self._send(message)
 
-    def leave(self, halt: m.Halt) -> None:
-        """End this node's part, whatever the others do."""
+    def leave(self, request: m.StopJob) -> None:
+        """End this node's part, whatever the others do. They are to hear of a lost node, and not of failed ranks."""
+        debug.log("leaving the job", request)
         if self.ranks:
-            self.membership.mute()
-            self.ranks.stop(m.Stop(halt.signal, halt.from_outside))
-        self._finish(m.Finished(halt.code, halt.text, halted_by=halt.signal, host=self.host))
+            self.ranks.stop(m.StopRanks(request.signal, request.from_outside))
+        if not self.membership.is_host:
+            why = "muster there was stopped" if request.outcome.was_stopped else "muster there has given up"
+            grace = self.launch.spec.supervision.grace
+            self._send(m.Leaving(Failure(FailureKind.NODE_LOST, self.host, summary=why), grace))
+        self.is_leaving = True
+        self._end(m.NodeEnded(request.outcome))
 
     def pass_on(self, number: int) -> None:
         """Give the ranks a signal, once, even if it reaches us by several ways."""
 
         async def deliver() -> None:
-            await self._let_signals_settle()
+            await self._let_signals_arrive()
             self.signals_due.remove(number)
-            if self.ranks and not self.ranks.empty.is_set():
-                self.ranks.deliver(number, from_outside=True)
-
-        if number in (signal.SIGSTOP, signal.SIGCONT):
-            self.suspended = number == signal.SIGSTOP
             if self.ranks:
-                self.ranks.deliver(number)
-        elif number not in self.signals_due:
+                self.ranks.signal(number, from_outside=True)
+
+        if number not in self.signals_due:
             self.signals_due.add(number)
             self._spawn(deliver())
 
+    def _can_leave_alone(self) -> bool:
+        rendezvous = self.launch.rendezvous
+        is_dispensable = rendezvous.nnodes.is_elastic or not self.ranks
+        return rendezvous.by_hand and not self.membership.is_host and is_dispensable
+
+    # Preparing.
+
     async def _arrive(self) -> None:
         """The fork server starts first, so that its import overlaps the join and the builds."""
-        problem, slots = None, 1
+        launch, problem, preparing = self.launch, None, None
         try:
-            self.setting = await in_thread(prepare_node, self.launch) if self.spec.setup else prepare_node(self.launch)
-            self._start_fork_server(self.setting)
-            slots = self.setting.slots
+            setup = await in_thread(prepare_node, launch) if launch.spec.environment.setup else prepare_node(launch)
+            debug.log(f"prepared for {setup.nproc_per_node} ranks, in", setup.python)
+            self.node = Node(launch, setup, self.host, self.uplink.post, self._on_event)
+            preparing = self._spawn(self._import_and_build(self.node))
         except MusterError as error:
             problem = error
-        preparing = None if problem else self._spawn(self._prepare())
         with self._span("join"):
-            await self.membership.join(slots)
+            await self.membership.join(self.node.setup.nproc_per_node if self.node else 1)
         if preparing:
             problem = await preparing
-        self.send(m.Prepared(self.spans, str(problem or ""), problem.code if problem else 0))
+        if problem:
+            self._send(m.NotPrepared(Failure(FailureKind.NODE_NOT_READY, self.host, None, problem.code, str(problem))))
+        else:
+            self._send(m.Prepared(self.spans))
 
-    def _start_fork_server(self, setting: NodeSetup) -> None:
-        spec, environ = self.spec, setting.environ
-        self.logs = _reporting("write the logs", lambda: Logs(spec, environ))
-        self.builds = Builds(spec, environ, self._say)
-        environ |= self.builds.environment()
-        environ["MUSTER_HEARTBEAT"] = path_of(self.heartbeat)
-        if spec.call:
-            write_all(call := memory_file("call"), spec.call)
-            environ["MUSTER_CALL"] = path_of(call)
-        late = [*variables.late_names(spec), *self.logs.late_names]
-        for name in late:  # they may be those of a job that we run inside
-            environ.pop(name, None)
-        late += [devices.granted(environ)[0]] if spec.virtual_local_rank else []
-        signals = {*spec.stop_signals, *PASSED_ON, signal.SIGTERM, spec.requeue_on or signal.SIGTERM}
-        config = wire.Configure(
-            kind=spec.kind,
-            target=spec.command[0],
-            cold=spec.cold or bool(spec.bind),  # libraries count their CPUs as they load
-            preload=spec.preload,
-            denied={},
-            late_variables=late,
-            checks_mpi=spec.dialect == "run" or bool(spec.task_per_rank),
-            task_per_rank=bool(spec.task_per_rank),
-            signals=list(map(int, signals)),
-        )
-        denylist = PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0]))
-        self.fork_server = ForkServerClient(setting.python, spec.command, environ, config, denylist, self._on_event)
-
-    async def _prepare(self) -> MusterError | None:
-        assert self.fork_server
-        fork_server = self.fork_server
-
+    async def _import_and_build(self, node: Node) -> MusterError | None:
         async def preload() -> None:
             with self._span("import"):
-                await fork_server.warm()
+                await node.fork_server.warm()
 
         async def build() -> None:
-            imports = await fork_server.imports
+            imports = await node.fork_server.imports
             with self._span("build"):
-                self.late |= await self.builds.prepare(imports)
+                node.late_variables |= await node.builds.prepare(imports)
 
         try:
             await together(preload(), build())
@@ -166,109 +146,160 @@ class Agent:
             return error
         return None
 
-    def _hear(self, message: m.Message) -> None:
-        """From the coordinator. Starts and stops wait their turn; nothing else does."""
-        match message:
-            case m.Stop(signal.SIGKILL) if self.ranks and self.ranks.sent and not self.ranks.empty.is_set():
-                self.ranks.stop(message)
-            case m.Start() | m.Stop():
-                self.inbox.put_nowait(message)
-            case m.Finished():
-                self._finish(message)
-            case m.Rewind(_, modules, reason) if self.fork_server:
-                self.fork_server.deny(modules, reason)
-            case m.Pass(number):
-                self.pass_on(number)
-            case m.Input() if self.ranks and self.ranks.keyboard:
-                self.ranks.keyboard.type(message)
-            case m.AskStacks(native):
-                self._spawn(self._tell_stacks(native))
-            case m.Notice() if not (self.membership.leads or self.launch.rendezvous.by_hand):
-                pass  # the user sees the output of all nodes in one place, and once is enough
-            case m.Notice() | m.Planned() | m.Ended() | m.Stacks() | m.WantInput():
-                self.uplink.post(message)
-
-    async def _obey(self) -> None:
-        while True:
-            match await self.inbox.get():
-                case m.Start(placement) if not self.end.done():
-                    await self._start(placement)
-                case m.Stop() as stop if self.ranks and not self.ranks.empty.is_set():
-                    if stop.from_outside:
-                        await self._let_signals_settle()
-                    self.ranks.stop(stop)
-                    self._spawn(self._tell_stopped(self.ranks))
-
-    async def _start(self, placement: Placement) -> None:
-        assert self.fork_server
-        ranks = Ranks(self.launch, placement, self.fork_server, self.uplink, self.send)
-        try:
-            if placement.nodes > 1 and "GLOO_SOCKET_IFNAME" not in {*self.fork_server.environ, *self.late}:
-                self.late |= await self.membership.gloo_variables(placement.master_addr)
-            await self.fork_server.warm()
-            self.ranks = ranks
-            _reporting("start the ranks", lambda: ranks.start(self.setting, self.logs, self.late))
-        except MusterError as error:
-            self.ranks = ranks
-            self.send(m.Halt(signal.SIGTERM, error.code, f"{self.host}: {error}"))
-
-    async def _tell_stopped(self, ranks: Ranks) -> None:
-        await ranks.empty.wait()
-        await self.builds.between_attempts()
-        self.send(m.Stopped(ranks.placement.attempt, ranks.usage))
-
-    async def _tell_stacks(self, native: bool) -> None:
-        stacks = await self.ranks.stacks(native) if self.ranks else []
-        self.send(m.Stacks(stacks, native and self.builds.building()))
-
-    async def _beat(self) -> None:
-        touched = os.fstat(self.heartbeat).st_mtime_ns
-        while True:
-            await asyncio.sleep(heartbeat_interval(self.spec.hang_timeout))
-            touched, before = os.fstat(self.heartbeat).st_mtime_ns, touched
-            # Ranks that wait for a stuck terminal, or that the user has suspended, are not hung.
-            progress = touched != before or bool(self.uplink.valve.behind) or self.suspended
-            if self.ranks:
-                progress, self.ranks.spoke = progress or self.ranks.spoke, False
-            self.send(m.Heartbeat(progress))
-            if self.fork_server and self.fork_server.process:  # stopped, it would keep every rank's end from us
-                self.fork_server.process.send_signal(signal.SIGCONT)
-
-    async def _let_signals_settle(self) -> None:
-        await asyncio.sleep(_SCHEDULER_SWEEP if self.launch.signals_everyone else _PLAIN_SWEEP)
-
-    def _on_event(self, event: wire.Event) -> None:
-        if self.ranks:
-            self.ranks.on_event(event)
-
-    def _say(self, text: str) -> None:
-        self.uplink.post(m.Notice(text, self.host))
-
-    def _finish(self, finished: m.Finished) -> None:
-        if not self.end.done():
-            self.end.set_result(finished)
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        def on_done(task: "asyncio.Task[T]") -> None:
-            self.tasks.discard(task)
-            if isinstance(error := None if task.cancelled() else task.exception(), MusterError):
-                self._finish(m.Finished(error.code, str(error), host=self.host))
-            elif error and not self.end.done():
-                self.end.set_exception(error)
-
-        self.tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(on_done)
-        return task
-
     @contextmanager
     def _span(self, stage: str) -> Iterator[None]:
         start = time.monotonic()
         yield
         self.spans[stage] = [round(moment - self.born, 3) for moment in (start, time.monotonic())]
 
+    # Doing what the coordinator says.
 
-def _reporting(doing: str, work: Callable[[], T]) -> T:
-    try:
-        return work()
-    except OSError as error:
-        raise MusterError(f"cannot {doing}: {error}.", code=1) from None
+    def _hear(self, message: m.Message) -> None:
+        """What starts, stops or pauses ranks waits its turn; nothing else does."""
+        match message:
+            case m.StopRanks(signal.SIGKILL) if self.ranks and self.ranks.is_stopping:
+                self.ranks.stop(message)
+            case m.StartRanks() | m.StopRanks() | m.Suspend() | m.Resume():
+                self.orders.put_nowait(message)
+            case m.JobEnded() | m.NodeEnded():
+                self._end(message)
+            case m.Heartbeat(sent_at):
+                self.heard_at = max(self.heard_at, sent_at)
+                self._renew_lease()
+            case m.Rewind(_, modules, reason) if self.node:
+                self.node.fork_server.deny(modules, reason)
+            case m.Signal(number):
+                self.pass_on(number)
+            case m.Input():
+                if self.ranks and self.ranks.stdin:
+                    self.ranks.stdin.feed(message)
+            case m.AskStacks(native):
+                self._spawn(self._tell_stacks(native))
+            case _:
+                self.uplink.post(message)
+
+    async def _obey(self) -> None:
+        while True:
+            match await self.orders.get():
+                case m.StartRanks(assignment) if not self.ending.done():
+                    await self._start(assignment)
+                case m.StopRanks() as order if self.ranks:
+                    await self._stop(self.ranks, order)
+                case m.Suspend():
+                    self.is_paused = True
+                    if self.ranks and not self.ranks.is_stopping:
+                        self._freeze(self.ranks)
+                case m.Resume():
+                    self.is_paused = False
+                    if self.ranks:
+                        self._wake(self.ranks)
+
+    async def _start(self, assignment: Assignment) -> None:
+        node = self.node
+        assert node  # a node with a problem is never started
+        ranks = Ranks(self.launch, assignment, node, self.uplink, self._send)
+        try:
+            known = {*node.fork_server.environ, *node.late_variables}
+            if assignment.placement.nnodes > 1 and "GLOO_SOCKET_IFNAME" not in known:
+                node.late_variables |= await self.membership.gloo_variables(assignment.master_addr)
+            await node.fork_server.warm()
+            if not self.ending.done():
+                self.ranks = ranks
+                self._renew_lease()  # in place of the last attempt's
+                ranks.start()
+                self._renew_lease()  # one that had run out already was dropped, for want of ranks
+        except MusterError as error:
+            self.ranks = ranks
+            failure = Failure(FailureKind.NODE_NOT_READY, self.host, None, error.code, str(error))
+            self._send(m.StopJob(diagnosis.of_problems([failure]), int(signal.SIGTERM)))
+
+    async def _stop(self, ranks: Ranks, order: m.StopRanks) -> None:
+        async def tell_when_empty() -> None:
+            await ranks.empty.wait()
+            await ranks.node.builds.between_attempts()
+            self._send(m.Stopped(ranks.assignment.attempt, ranks.usage))
+
+        if order.from_outside:
+            await self._let_signals_arrive()
+        ranks.stop(order)
+        self._wake(ranks)
+        if not ranks.is_awaited:
+            ranks.is_awaited = True
+            self._spawn(tell_when_empty())
+
+    async def _tell_stacks(self, native: bool) -> None:
+        stacks = await self.ranks.stacks(native) if self.ranks else []
+        for page in m.Stacks.pages(stacks, building=bool(native and self.node and self.node.builds.building())):
+            self._send(page)
+
+    async def _let_signals_arrive(self) -> None:
+        await asyncio.sleep(_SCHEDULER_SWEEP if self.launch.signals_everyone else _PLAIN_SWEEP)
+
+    def _has_progressed(self) -> bool:
+        if not self.node:
+            return False
+        if server := self.node.fork_server.process:  # stopped, it would keep every rank's end from us
+            server.send_signal(signal.SIGCONT)
+        # Ranks that wait for a stuck terminal are not hung.
+        return any([self.node.was_touched(), self.ranks and self.ranks.has_written(), self.uplink.valve.behind])
+
+    # Two attempts never run at once. Where the job may go on without this node, its ranks run on a lease that only
+    # the coordinator's answers renew. The fork server ends it, so it ends even if this process is stalled.
+
+    def _renew_lease(self) -> None:
+        if self.ranks and self.launch.outlives_nodes and not self.membership.is_host:
+            self.ranks.lease(None if self.ranks.is_frozen else self.heard_at + self.membership.timeout)
+
+    def _freeze(self, ranks: Ranks) -> None:
+        ranks.freeze()
+        self._renew_lease()
+
+    def _wake(self, ranks: Ranks) -> None:
+        """Only on the coordinator's word, which shows that it has not gone on without us."""
+        if ranks.is_frozen:
+            ranks.wake()
+            self.heard_at = time.monotonic()
+            self._renew_lease()
+
+    def _on_event(self, event: wire.Event) -> None:
+        if isinstance(event, wire.LeaseExpired):
+            self.membership.lose_by_silence()
+        elif self.ranks:
+            self.ranks.on_event(event)
+
+    # Ending.
+
+    async def _end_ranks(self, ranks: Ranks, ending: m.Ending) -> None:
+        may_be_replaced = self.launch.outlives_nodes and isinstance(ending, m.NodeEnded)
+        if not may_be_replaced:
+            ranks.stop(m.StopRanks(signal.SIGTERM))
+            ranks.wake()
+        elif not self.is_leaving:  # the coordinator waits for a node that leaves, but not for one that it has lost
+            ranks.stop(m.StopRanks(signal.SIGKILL))
+        await ranks.gone()
+
+    def _send(self, message: m.Message) -> None:
+        """Once we leave, or the job is over, nothing that our ranks do is news."""
+        if not self.ending.done():
+            self.membership.send(message)
+
+    def _end(self, ending: m.Ending) -> None:
+        if not self.ending.done():
+            self.ending.set_result(ending)
+
+    def _crash(self, error: BaseException) -> None:
+        if isinstance(error, MusterError):
+            kind = FailureKind.ERROR if self.membership.joined else FailureKind.RENDEZVOUS
+            self._end(m.NodeEnded(Outcome.of_error(error, self.host, kind)))
+        elif not self.ending.done():
+            self.ending.set_exception(error)
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        def on_done(task: "asyncio.Task[T]") -> None:
+            self.tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(error)
+
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(on_done)
+        return task

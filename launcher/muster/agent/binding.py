@@ -22,14 +22,14 @@ class Binding:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-def bind(spec: JobSpec, local_size: int, environ: dict[str, str]) -> list[Binding]:
-    """One for each local rank. `spec.bind` is a mode, or `cores:LIST`."""
-    if not spec.bind:
-        return [Binding() for _ in range(local_size)]
-    mode, _, listed = spec.bind.partition(":")
+def bind(spec: JobSpec, local_world_size: int, environ: dict[str, str]) -> list[Binding]:
+    """One for each local rank. `spec.ranks.bind` is a mode, or `cores:LIST`."""
+    if not spec.ranks.bind:
+        return [Binding() for _ in range(local_world_size)]
+    mode, _, listed = spec.ranks.bind.partition(":")
     allowed = sorted(os.sched_getaffinity(0))
     if mode != "cores":
-        homes = _homes(local_size, environ)
+        homes = _homes(local_world_size, environ)
         return [
             Binding(_near(mode, home, homes[:rank].count(home), homes.count(home), allowed))
             for rank, home in enumerate(homes)
@@ -37,10 +37,10 @@ def bind(spec: JobSpec, local_size: int, environ: dict[str, str]) -> list[Bindin
     if outside := set(cpu_list(listed)) - set(allowed):
         raise MusterError(f"CPUs {fold_numbers(outside)} are not ours to use. Choose among {fold_numbers(allowed)}.")
     cores = [[cpu] for cpu in cpu_list(listed)] or _grouped(allowed, _core)
-    share = _share(cores, local_size)
-    is_users = "OMP_NUM_THREADS" in environ and spec.dialect != "deepspeed"  # which always sets it
+    share = _share(cores, local_world_size)
+    is_users = "OMP_NUM_THREADS" in environ and not spec.dialect.overrides_omp_threads
     threads = {} if is_users else {"OMP_NUM_THREADS": str(share)}
-    return [Binding(_flat(cores[rank * share :][:share]), threads) for rank in range(local_size)]
+    return [Binding(_flat(cores[rank * share :][:share]), threads) for rank in range(local_world_size)]
 
 
 def cpu_list(text: str) -> list[int]:
@@ -65,13 +65,16 @@ def numa_nodes() -> dict[int, list[int]]:
     return {number: cpus for number, cpus in nodes.items() if cpus} or {0: sorted(allowed)}
 
 
-def _homes(local_size: int, environ: dict[str, str]) -> list[list[int]]:
+def _homes(local_world_size: int, environ: dict[str, str]) -> list[list[int]]:
     """The CPUs of each rank's NUMA node: its GPU's, or without one, the next in an even spread."""
     nodes = numa_nodes()
     gpus = nvidia.pci_addresses(devices.granted(environ)[1])
     of_gpus = {rank: int(read(f"{SYS}/bus/pci/devices/{gpu}/numa_node") or -1) for rank, gpu in enumerate(gpus)}
     spread = list(nodes.values())
-    return [nodes.get(of_gpus.get(rank, -1)) or spread[rank * len(spread) // local_size] for rank in range(local_size)]
+    return [
+        nodes.get(of_gpus.get(rank, -1)) or spread[rank * len(spread) // local_world_size]
+        for rank in range(local_world_size)
+    ]
 
 
 def _near(mode: str, home: list[int], place: int, sharers: int, allowed: list[int]) -> list[int]:
@@ -84,7 +87,7 @@ def _near(mode: str, home: list[int], place: int, sharers: int, allowed: list[in
     if mode == "exclusive":
         cores = _grouped(home, _core)
         share, spare = _share(cores, sharers), len(cores) % sharers
-        return _flat(cores[place * share + min(place, spare) :][: share + (place < spare)])
+        return _flat(cores[place * share + min(place, spare) :][: share + 1 if place < spare else share])
     return home
 
 

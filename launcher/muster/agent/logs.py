@@ -8,10 +8,11 @@ import string
 from contextlib import suppress
 from dataclasses import dataclass
 
+from muster.job.dialect import LogLayout
+from muster.job.launch import Launch
 from muster.job.logs import EVERY_RANK, prefix_lines
-from muster.job.plan import Placement
-from muster.job.spec import JobSpec
-from muster.protocol.messages import Failure
+from muster.job.plan import Assignment
+from muster.protocol.endings import Failure
 from muster.system.pipes import write_all
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
@@ -62,10 +63,12 @@ class Route:
 
 
 class RankLog:
+    """The files of one rank in one attempt."""
+
     def __init__(self, logs: "Logs") -> None:
         self.logs = logs
         self.routes = {stream: Route() for stream in _NAMES}
-        self.redirected: set[int] = set()  # under the peer these streams would be no terminal
+        self.redirected: set[int] = set()  # under torchrun or deepspeed these streams would be no terminal
         self.variables: dict[str, str] = {}  # for the rank
         self.litter: list[str] = []  # folders that are not to stay, if they are empty
 
@@ -81,36 +84,37 @@ class RankLog:
 
 
 class Logs:
-    """Raises OSError if the files cannot be made."""
+    """Lays out a node's log files as the dialect does. Raises OSError if they cannot be made."""
 
-    def __init__(self, spec: JobSpec, environ: dict[str, str]) -> None:
-        self.spec, self.options = spec, spec.logs
-        self.late_names = (_ERROR_FILE,) * (spec.dialect == "torchrun")  # those in each RankLog's variables
+    def __init__(self, launch: Launch, environ: dict[str, str]) -> None:
+        self.spec, self.options = launch.spec, launch.spec.logs
+        self.as_torchrun = self.spec.dialect.log_layout is LogLayout.TORCHRUN
+        self.late_names = [_ERROR_FILE] if self.as_torchrun else []  # those in each RankLog's variables
         self.own_error_file, self.earliest_error = environ.get(_ERROR_FILE), math.inf
-        self.folder = None if spec.logs.folder == os.devnull else spec.logs.folder
+        self.folder = None if self.options.log_dir == os.devnull else self.options.log_dir
         self.temporary = ""
-        for folder in filter(None, [self.folder, os.path.dirname(spec.logs.stem or "")]):
+        for folder in filter(None, [self.folder, os.path.dirname(self.options.stem or "")]):
             os.makedirs(folder, exist_ok=True)  # so that a wrong path shows before any rank starts
-        if spec.dialect == "torchrun" and spec.logs.folder != os.devnull:
+        if self.as_torchrun and self.options.log_dir != os.devnull:
             if not self.folder:
                 usable = (each for each in (environ.get("TMPDIR"), "/tmp") if each and os.access(each, os.W_OK))
                 self.folder = self.temporary = _fresh(next(usable, "."), "torchelastic")
-            self.folder = _fresh(self.folder, (spec.run_id or spec.id).replace("/", "_"))
+            self.folder = _fresh(self.folder, (self.spec.rendezvous.rdzv_id or launch.job_id).replace("/", "_"))
         elif self.folder:
-            self.folder = os.path.join(self.folder, spec.id)
+            self.folder = os.path.join(self.folder, launch.job_id)
 
-    def open(self, placement: Placement, slot: int) -> RankLog:
-        log, rank = RankLog(self), placement.first_rank + slot
+    def open(self, assignment: Assignment, slot: int) -> RankLog:
+        log, rank = RankLog(self), assignment.placement.first_rank + slot
         if self.options.stem:
             log.routes = {stream: Route(_open(f"{self.options.stem}_rank{rank}.log"), False) for stream in _NAMES}
             log.redirected = set(_NAMES)
-        elif self.spec.dialect == "torchrun":
+        elif self.as_torchrun:
             log.variables[_ERROR_FILE] = ""
             if self.folder:
-                attempt = f"{self.folder}/attempt_{placement.restarts}"
-                self._as_torchrun(log, attempt, rank, placement.first_local_rank + slot)
+                attempt = f"{self.folder}/attempt_{assignment.restarts}"
+                self._as_torchrun(log, attempt, rank, assignment.placement.first_local_rank + slot)
         elif self.folder:
-            os.makedirs(folder := f"{self.folder}/attempt_{placement.attempt}/{rank}", exist_ok=True)
+            os.makedirs(folder := f"{self.folder}/attempt_{assignment.attempt}/{rank}", exist_ok=True)
             log.routes = {stream: Route(_open(f"{folder}/{name}")) for stream, name in _NAMES.items()}
         return log
 
@@ -137,7 +141,7 @@ class Logs:
         self.earliest_error = math.inf
         tee, redirects = (each.get(local, each.get(EVERY_RANK, 0)) for each in (options.tee, options.redirects))
         prefix = string.Template(options.prefix).safe_substitute(
-            role_name=self.spec.role, rank=rank, local_rank=local, hostname=socket.gethostname()
+            role_name=self.spec.ranks.role, rank=rank, local_rank=local, hostname=socket.gethostname()
         )
         for stream, route in log.routes.items():
             route.shown = not options.shown_ranks or local in options.shown_ranks

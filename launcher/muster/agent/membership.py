@@ -3,32 +3,53 @@
 import asyncio
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
-from muster.control.coordinator import HEARTBEAT, Coordinator, node_timeout
-from muster.control.rendezvous import dial, is_here, listen
+from muster.control.coordinator import Coordinator
+from muster.control.rendezvous import dial, is_here, listen, should_host
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.channel import Channel
-from muster.system import address
+from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
+from muster.protocol.timeouts import Timeouts, heartbeat_interval
+from muster.system import address, debug
 from muster.system.waiting import in_thread, within
+
+_KNOWN_TO_LISTEN = 15.0  # how long to dial a coordinator that the driver has announced
+_LAST_WORD = 3.0
 
 
 class Membership:
-    def __init__(self, launch: Launch, post: Callable[[m.Message], None], hear: Callable[[m.Message], None]) -> None:
-        self.launch, self.rendezvous, self.post, self.hear = launch, launch.rendezvous, post, hear
-        self.host = socket.gethostname()
+    """Joins the job, by hosting the coordinator or dialling it, and keeps up the heartbeats afterwards.
+
+    `post` takes what is meant for the frontend, and `hear` what the coordinator says, or the news of its loss.
+    `has_progressed` is asked before each heartbeat. `on_error` gets a bug of the coordinator's.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        post: Callable[[m.Message], None],
+        hear: Callable[[m.Message], None],
+        has_progressed: Callable[[], bool],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self.launch, self.rendezvous = launch, launch.rendezvous
+        self.post, self.hear, self.has_progressed, self.on_error = post, hear, has_progressed, on_error
+        self.host, self.timeout = socket.gethostname(), Timeouts.of(launch).coordinator
         self.coordinator: Coordinator | None = None
         self.channel: Channel | None = None
-        self.told = asyncio.Event()
-        self.tasks: list[asyncio.Task[None]] = []
-        self.muted = False
-        self.own_name: asyncio.Future[list[str]] | None = None
+        self.is_paused = False  # the coordinator may then be suspended, and rightly silent
+        self._announced = asyncio.Event()
+        self._listening: asyncio.Task[None] | None = None
+        self._own_addresses: asyncio.Future[list[str]] | None = None  # what our name resolves to
 
     @property
-    def leads(self) -> bool:
+    def is_host(self) -> bool:
         return self.coordinator is not None
 
     @property
@@ -36,111 +57,129 @@ class Membership:
         return bool(self.coordinator or self.channel)
 
     def send(self, message: m.Message) -> None:
-        if (way := self.coordinator or self.channel) and not self.muted:
-            way.send(message)
+        if self.coordinator:
+            self.coordinator.send(message)
+        elif self.channel:
+            if not m.is_routine(message):
+                debug.log("to the coordinator", message)
+            self.channel.send(message)
 
-    def mute(self) -> None:
-        """We are leaving. The others are to hear of a lost node, and not of ranks that failed."""
-        self.muted = True
+    def announce(self, where: m.CoordinatorAddress) -> None:
+        self.rendezvous = replace(self.rendezvous, addresses=where.addresses, ports=[where.port])
+        self._announced.set()
+
+    async def join(self, nproc_per_node: int) -> None:
+        self._join = m.Join(
+            os.urandom(8).hex(),
+            self.host,
+            self.rendezvous.node_rank,
+            nproc_per_node,
+            *self.rendezvous.nnodes,
+            role=self.launch.spec.ranks.role,
+            shares_node=self.launch.local_task is not None,
+        )
+        if self.rendezvous.nnodes.max == 1:
+            self._host()
+        else:
+            self._own_addresses = in_thread(address.resolve, self.host)
+            if not await self._try_to_host():
+                await self._dial()
+        self._send_heartbeat()
+
+    async def gloo_variables(self, master_addr: str) -> dict[str, str]:
+        if not self._own_addresses or address.is_loopback(master_addr):
+            return {}
+        channels = self.coordinator.channels.values() if self.coordinator else filter(None, [self.channel])
+        in_use = [master_addr, *(channel.local_address for channel in channels)]
+        outward = [each for each in in_use if not address.is_loopback(each)]
+        interface = address.gloo_interface(await within(1, self._own_addresses, []), outward)
+        return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+    def disconnect(self) -> None:
         if self.channel:
             self.channel.close()
 
-    def meet(self, meet: m.CoordinatorAddress) -> None:
-        self.rendezvous.addresses, self.rendezvous.ports = meet.addresses, [meet.port]
-        self.told.set()
-
-    async def join(self, slots: int) -> None:
-        rendezvous, spec = self.rendezvous, self.launch.spec
-        self.join_message = m.Join(os.urandom(8).hex(), self.host, rendezvous.index, slots, *rendezvous.size, spec.role)
-        self.join_message.shares_node = rendezvous.local is not None
-        if rendezvous.size[1] == 1:
-            self.coordinator = Coordinator(self.launch, self.hear)
-            return self.send(self.join_message)
-        self.own_name = in_thread(address.resolve, self.host)
-        if not await self._lead():
-            timeout = self.launch.join_timeout
-            if not rendezvous.addresses:
-                await self.told.wait()
-                timeout = min(timeout, 15)  # node 0 is known to be listening
-            if channel := await dial(rendezvous, timeout, self._say, self._lead if rendezvous.by_hand else None):
-                self._follow(channel)
-
-    async def gloo_variables(self, master_addr: str) -> dict[str, str]:
-        if not self.own_name or address.is_loopback(master_addr):
-            return {}
-        if self.channel:
-            in_use = [self.channel.local_address]
-        else:
-            assert self.coordinator
-            in_use = [channel.local_address for channel in self.coordinator.channels.values()]
-        outward = [each for each in (master_addr, *in_use) if not address.is_loopback(each)]
-        interface = address.gloo_interface(await within(1, self.own_name, []), outward)
-        return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
-
-    async def part(self) -> None:
+    async def outwait_coordinator(self) -> None:
         """Let node 0 end first: mpirun kills every task when one exits, and node 0 has the last word."""
-        if self.channel and self.tasks and not self.muted:
-            await asyncio.wait(self.tasks[:1], timeout=3)
+        if self.channel and self._listening:
+            await asyncio.wait([self._listening], timeout=_LAST_WORD)
 
-    async def _lead(self) -> bool:
-        rendezvous, spec = self.rendezvous, self.launch.spec
-        owns = await is_here(rendezvous.addresses) if rendezvous.by_hand else True
-        if not (owns if rendezvous.leads is None else rendezvous.leads):
+    def _host(self) -> Coordinator:
+        """We are its first member, before any other node can reach it."""
+        self.coordinator = Coordinator(self.launch, self.hear, self.on_error)
+        self.send(self._join)
+        return self.coordinator
+
+    async def _try_to_host(self) -> bool:
+        rendezvous, asked = self.rendezvous, self.launch.spec.rendezvous
+        if not await should_host(rendezvous):
             return False
+        is_forwarded = rendezvous.by_hand and rendezvous.is_host and not await is_here(rendezvous.addresses)
         try:
             listener = listen(rendezvous.ports)
         except MusterError:
-            if rendezvous.by_hand:  # another node on this host has it, or a stranger; dialling tells which
+            if rendezvous.by_hand:  # another node on this host has it, or another program; dialling tells which
                 return False
             raise
-        coordinator = Coordinator(self.launch, self.hear)
-        await coordinator.serve(listener)
+        port = listener.getsockname()[1]
+        debug.log("hosting the coordinator on port", port)
+        await self._host().serve(listener)
         if not rendezvous.addresses:
-            assert self.own_name
-            found = address.candidates(await within(1, self.own_name, []), spec.interface)
-            self.post(
-                m.CoordinatorAddress([spec.master_addr] if spec.master_addr else found, listener.getsockname()[1])
-            )
-        if spec.master_addr and not rendezvous.by_hand and not await is_here([spec.master_addr]):
+            assert self._own_addresses
+            found = address.candidates(await within(1, self._own_addresses, []), asked.interface)
+            self.post(m.CoordinatorAddress([asked.master_addr] if asked.master_addr else found, port))
+        if asked.master_addr and not rendezvous.by_hand and not await is_here([asked.master_addr]):
             # NAT, or a mistake.
-            self.post(m.Notice(f"node 0 is {self.host}, but the master address {spec.master_addr} is not its own"))
-        self.coordinator = coordinator
-        self.send(self.join_message)
-        if not owns:
-            self.tasks.append(asyncio.create_task(self._look_for_twin()))
+            self.post(m.Notice(f"node 0 is {self.host}, but the master address {asked.master_addr} is not its own"))
+        if is_forwarded:
+            self._listening = asyncio.create_task(self._look_for_twin())
         return True
 
     async def _look_for_twin(self) -> None:
         """The address is not ours. It may be forwarded to us; or another node has node rank 0 too."""
         with suppress(MusterError):
-            channel = await dial(self.rendezvous, self.launch.join_timeout, lambda _: None)
+            channel = await dial(self.rendezvous, self.rendezvous.join_timeout, lambda _: None)
             assert channel
-            channel.send(self.join_message)
+            channel.send(self._join)
             while message := await channel.receive():
-                if isinstance(message, m.Finished):
+                if isinstance(message, m.Ending):
                     self.hear(message)
 
-    def _follow(self, channel: Channel) -> None:
-        self.channel = channel
-        self.join_message.reached = channel.peer_address
-        channel.send(self.join_message)
-        self.tasks += [asyncio.create_task(self._listen(channel)), asyncio.create_task(self._watch(channel))]
+    async def _dial(self) -> None:
+        timeout, by_hand = self.rendezvous.join_timeout, self.rendezvous.by_hand
+        if not self.rendezvous.addresses:
+            await self._announced.wait()
+            timeout = min(timeout, _KNOWN_TO_LISTEN)
+
+        def say(text: str) -> None:
+            self.post(m.Notice(text if by_hand else f"{self.host} is {text}", is_warning=True))
+
+        if channel := await dial(self.rendezvous, timeout, say, self._try_to_host if by_hand else None):
+            self.channel = channel
+            self.send(replace(self._join, reached=channel.peer_address))
+            self._listening = asyncio.create_task(self._listen(channel))
 
     async def _listen(self, channel: Channel) -> None:
         while message := await channel.receive():
+            if not m.is_routine(message):
+                debug.log("from the coordinator", message)
+            if isinstance(message, (m.Suspend, m.Resume)):
+                self.is_paused = isinstance(message, m.Suspend)
             self.hear(message)
-        self._lose("muster there has ended or was killed")
+        self._lose(FailureKind.NODE_LOST, "muster there has ended or was killed")
 
-    async def _watch(self, channel: Channel) -> None:
-        while channel.missed * HEARTBEAT <= node_timeout(self.launch):
-            await asyncio.sleep(HEARTBEAT)
-            channel.missed += 1
-        self._lose(f"no word from it for {node_timeout(self.launch):g} s; it is down, or {self.host} is cut off")
-        channel.abort()
+    def _send_heartbeat(self) -> None:
+        interval = heartbeat_interval(self.launch.spec.supervision.hang_timeout)
+        if self.channel and not self.is_paused and self.channel.silence.outlasts(self.timeout, interval):
+            self.lose_by_silence()
+            return self.channel.abort()
+        self.send(m.Heartbeat(time.monotonic(), self.has_progressed()))
+        asyncio.get_running_loop().call_later(interval, self._send_heartbeat)
 
-    def _lose(self, why: str) -> None:
-        leader = (self.rendezvous.names or self.rendezvous.addresses)[0]
-        self.hear(m.Finished(1, f"lost node 0, {leader}: {why}.", node_lost=True, host=self.host))
+    def lose_by_silence(self) -> None:
+        why = f"no word from it for {self.timeout:g} s; it is down, or {self.host} is cut off or was stalled"
+        self._lose(FailureKind.NODE_SILENT, why)
 
-    def _say(self, text: str) -> None:
-        self.post(m.Notice(text if self.rendezvous.by_hand else f"{self.host} is {text}"))
+    def _lose(self, kind: FailureKind, why: str) -> None:
+        node_0 = (self.rendezvous.names or self.rendezvous.addresses)[0]
+        self.hear(m.NodeEnded(Outcome.of(Reason.COORDINATOR_LOST, Failure(kind, node_0, summary=why))))

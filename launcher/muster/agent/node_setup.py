@@ -7,87 +7,102 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from muster import schedulers
 from muster.agent.binding import Binding, bind
 from muster.errors import MusterError
 from muster.job import devices, environment, variables
 from muster.job.launch import Launch
-from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec
+from muster.job.spec import MAX_RANKS_PER_NODE, Program
+from muster.schedulers import slurm
 from muster.system import address
 from muster.system.files import read, which
 
 
-@dataclass
+@dataclass(frozen=True)
 class NodeSetup:
+    """What only the node itself can find out."""
+
     python: str
-    environ: dict[str, str]
-    slots: int
+    environ: Mapping[str, str]
+    nproc_per_node: int
     bindings: list[Binding]  # by local rank
 
 
 def prepare_node(launch: Launch) -> NodeSetup:
-    spec, rendezvous = launch.spec, launch.rendezvous
+    """It also enters the working folder."""
+    spec, program, task = launch.spec, launch.spec.program, launch.local_task
     try:
-        os.chdir(spec.cwd)
+        os.chdir(program.cwd)
     except OSError as error:
         raise MusterError(
-            f"cannot enter the working folder {spec.cwd}: {error.strerror}. Start from a folder that all nodes have."
+            f"cannot enter the working folder {program.cwd}: {error.strerror}. Start from a folder that all nodes have."
         ) from None
-    inherited = {**os.environ, **launch.environ}
-    if launch.origin == socket.gethostname():  # logging in afresh must not widen what was granted here
-        inherited |= launch.origin_devices
-    environ = environment.for_node(spec, inherited if rendezvous.local else environment.without_task(inherited))
-    python = sys.executable if spec.kind == "program" else _find(spec.python, environ, "interpreter", "--python")
-    if spec.kind == "program":
-        _find(spec.command[0], environ, "program", "its path, and that it is executable")
-    elif spec.kind == "script":
-        check_script(spec, environ)
-    host = spec.hosts[rendezvous.index] if rendezvous.index is not None and rendezvous.index < len(spec.hosts) else None
-    if host and host.devices:
+    environ = environment.for_node(spec, _inherited(launch))
+    environ |= schedulers.job_marks(launch.job_id, environ)
+    python = _find_interpreter(program, environ)
+    if (host := launch.own_host) and host.devices:
         environ |= devices.narrow(host.devices, environ)
-    slots = rendezvous.slots or devices.count_slots(spec, host, environ)
-    if slots > MAX_RANKS_PER_NODE:
-        raise MusterError(f"{slots} ranks on one node is past the limit of {MAX_RANKS_PER_NODE}. Ask for fewer.")
-    local_size = rendezvous.local[1] if rendezvous.local else slots
-    if rendezvous.local:
-        _check_tasks(rendezvous.local[1], spec.nproc, environ)
-    if spec.virtual_local_rank:
-        devices.narrow([local_size - 1], environ)
+    nproc = launch.nproc_on(host) or devices.count_ranks(launch.nproc_per_node, environ)
+    if nproc > MAX_RANKS_PER_NODE:
+        raise MusterError(f"{nproc} ranks on one node is past the limit of {MAX_RANKS_PER_NODE}. Ask for fewer.")
+    local_world_size = task.local_world_size if task else nproc
+    if task:
+        _check_tasks(local_world_size, spec.resources.nproc_per_node, environ)
+    if spec.ranks.virtual_local_rank:
+        devices.narrow([local_world_size - 1], environ)
     if not spec.ray.driver:
-        environ |= variables.node_variables(spec, local_size, environ)
-    environ |= _network_variables(spec, environ)
-    return NodeSetup(python, environ, slots, bind(spec, local_size, environ))
+        environ |= variables.node_variables(launch, local_world_size, environ)
+    environ |= _network_variables(launch, environ)
+    return NodeSetup(python, environ, nproc, bind(spec, local_world_size, environ))
 
 
-def _network_variables(spec: JobSpec, environ: dict[str, str]) -> dict[str, str]:
+def _inherited(launch: Launch) -> dict[str, str]:
+    inherited = dict(os.environ)
+    if driven := launch.driven:
+        inherited |= driven.environ
+        if driven.host == socket.gethostname():  # logging in afresh must not widen what was granted here
+            inherited |= driven.devices
+    return inherited if launch.local_task else environment.without_task(inherited)
+
+
+def _find_interpreter(program: Program, environ: Mapping[str, str]) -> str:
+    """That of the fork server. It checks what the ranks are to run, too."""
+    if program.kind == "program":
+        _find(program.target, environ, "program", "its path, and that it is executable")
+        return sys.executable
+    python = _find(program.python, environ, "interpreter", "--python")
+    if program.kind == "script":
+        check_script(program, environ)
+    return python
+
+
+def _network_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
     chosen = {}
-    if spec.interface:
-        if spec.interface != "lo":
-            address.candidates([], spec.interface)  # for its account of one that this node lacks
-        chosen = {"GLOO_SOCKET_IFNAME": spec.interface, "NCCL_SOCKET_IFNAME": f"={spec.interface}"}
-    if spec.task_per_rank and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in environ):
-        if choice := address.open_mpi_interfaces(spec.interface):
+    if interface := launch.spec.rendezvous.interface:
+        if interface != "lo":
+            address.candidates([], interface)  # for its account of one that this node lacks
+        chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if launch.task_per_rank and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in environ):
+        if choice := address.open_mpi_interfaces(interface):
             chosen[f"OMPI_MCA_btl_tcp_{choice[0]}"] = choice[1]
     return chosen
 
 
-def _check_tasks(tasks: int, nproc: int | str | None, environ: dict[str, str]) -> None:
-    if isinstance(nproc, int) and nproc not in (1, tasks):
+def _check_tasks(tasks: int, nproc_per_node: int | str | None, environ: Mapping[str, str]) -> None:
+    if isinstance(nproc_per_node, int) and nproc_per_node not in (1, tasks):
         raise MusterError(
-            f"there are {tasks} tasks on the node, but --nproc-per-node is {nproc}. "
+            f"there are {tasks} tasks on the node, but --nproc-per-node is {nproc_per_node}. "
             "Start one task on each node, or one for each rank."
         )
-    # Slurm may show each task its own GPUs only, and then LOCAL_RANK is no device's index.
-    binding = " ".join(environ.get(f"SLURM{name}", "") for name in ("D_TRES_BIND", "_TRES_BIND", "_GPU_BIND"))
-    is_bound = "SLURM_GPUS_PER_TASK" in environ or (binding.strip() and "none" not in binding)
-    if is_bound and 0 < (seen := len(devices.granted(environ)[1])) < tasks:
+    if slurm.binds_gpus(environ) and 0 < (seen := len(devices.granted(environ)[1])) < tasks:
         raise MusterError(
             f"each of a node's {tasks} tasks sees only {seen} of its GPUs, so cuda:LOCAL_RANK would not exist. "
             "Ask for --gpus-per-node instead of --gpus-per-task, or give srun --gpu-bind=none."
         )
 
 
-def check_script(spec: JobSpec, environ: Mapping[str, str]) -> None:
-    script = spec.command[0]
+def check_script(program: Program, environ: Mapping[str, str]) -> None:
+    script = program.target
     if os.access(script, os.R_OK):
         # pip writes Python scripts that begin as shell scripts, and then exec.
         if os.path.isfile(script) and re.match(r"#!\S*[/ ](?:env )?(?:ba|z|da|k)?sh\b.*\n(?!.{3}exec')", read(script)):
@@ -98,10 +113,10 @@ def check_script(spec: JobSpec, environ: Mapping[str, str]) -> None:
     advice = "Check the path, or give -m for a module."
     if which(script, environ):
         advice = f"Leave out `{script}`." if script.startswith("python") else "Give --no-python for a program."
-    raise MusterError(f"there is no script {script} in {spec.cwd}. {advice}")
+    raise MusterError(f"there is no script {script} in {program.cwd}. {advice}")
 
 
-def _find(program: str, environ: dict[str, str], what: str, check: str) -> str:
+def _find(program: str, environ: Mapping[str, str], what: str, check: str) -> str:
     if found := which(program, environ):
         return found
     raise MusterError(f"there is no {what} {program}. Check {check}.")

@@ -16,6 +16,8 @@ _TAIL = 2000
 
 
 class Output:
+    """Reads a rank's stdout or stderr, and calls `show` with whole lines, or with one that is slow to end."""
+
     def __init__(self, show: Callable[[bytes], None], valve: Valve, terminal: tuple[int, int] | None) -> None:
         self._show, self._valve, self._terminal = show, valve, terminal
         self._pending = bytearray()
@@ -25,9 +27,11 @@ class Output:
         ours, self.rank_end = open_terminal(terminal) if terminal else os.pipe()
         self.reader = Reader(ours, self._receive, valve)
 
-    def last_words(self) -> str:
+    def tail(self) -> str:
         self.reader.drain()
-        lines = self._tail.decode(errors="replace").split("\n")[len(self._tail) == _TAIL :]
+        lines = self._tail.decode(errors="replace").split("\n")
+        if len(self._tail) == _TAIL:
+            del lines[0]  # it may have been cut
         return "\n".join([line.rstrip().rpartition("\r")[2] for line in lines if line.strip()][-8:])
 
     def _receive(self, data: bytes) -> None:
@@ -40,7 +44,7 @@ class Output:
         self._pending += data[end:]
         is_bar = b"\r" in data[end:]
         # A long line that is still streaming in has not stalled.
-        if self._timer and (end or len(data) > 1000 or (is_bar and not self._hurried)):
+        if self._timer and (end or not data or len(data) > 1000 or (is_bar and not self._hurried)):
             self._timer.cancel()
             self._timer = None
         if not data or len(self._pending) > MAX_LINE:

@@ -1,4 +1,4 @@
-"""The process that a backend starts on each node: an agent whose frontend is at the other end of a transport."""
+"""The agent's entry point on a remote host. It talks to the driver over stdin and stdout."""
 
 import asyncio
 import gc
@@ -9,77 +9,87 @@ import sys
 from contextlib import suppress
 
 from muster.agent.agent import Agent
-from muster.control.coordinator import HEARTBEAT
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol import transport as framing
+from muster.protocol.endings import Outcome
 from muster.protocol.signals import watch_signals
+from muster.protocol.timeouts import HEARTBEAT, Silence, Timeouts
 from muster.protocol.transport import Transport
+from muster.system import debug
 from muster.system.limits import allow_many_files
 from muster.system.pipes import Reader, Valve, Writer, write_all
-
-_TIMEOUT = 40  # longer than the coordinator's, whose account of a partition is the better one
+from muster.system.secrets import Redactor
 
 
 class Remote:
+    """Stands in for the frontend beside an agent, and passes everything on to the real one, through the driver."""
+
     is_remote = True
 
-    def __init__(self, launch: Launch, transport: Transport, node: int) -> None:
-        self.launch, self.transport, self.node = launch, transport, node
+    def __init__(self, launch: Launch, transport: Transport, node_rank: int) -> None:
+        self.launch, self.transport, self.node_rank = launch, transport, node_rank
+        self.has_stdin = transport.reaches_all or node_rank == 0
         self.valve = Valve()
         self.writer = Writer(self._write, self.valve)
         self.agent = Agent(launch, self)
-        self.rest, self.missed = b"", 0
-        self.deserted = asyncio.Event()
+        self.unfinished = b""
+        self.silence = Silence()
+        self.driver_is_gone = asyncio.Event()
 
     async def run(self, unread: bytes) -> int:
-        watch_signals(self.launch.spec, self.agent.request, self.agent.pass_on, f" on {socket.gethostname()}")
-        has_stdin = self.transport.reaches_all or self.node == 0
-        if has_stdin:
+        launch = self.launch
+        if launch.debug:
+            debug.enable(Redactor(os.environ, launch.driven.environ if launch.driven else {}))
+            debug.send_to(lambda line: self.post(m.DebugLine(line)))
+        watch_signals(launch.spec.supervision, self.agent.request, self.agent.pass_on, socket.gethostname())
+        if self.has_stdin:
             if unread:
                 self._receive(unread)
             self.reader = Reader(os.dup(0), self._receive)
-        self._beat(has_stdin)
-        finished = await self.agent.run()
-        self.post(finished)
+        self._send_heartbeat()
+        ending = await self.agent.run()
+        self.post(ending)
         await self.writer.drain()
-        if has_stdin and not self.transport.reaches_all:
-            await self.deserted.wait()  # the driver hangs up when it has everyone's last output
-        return finished.code if self.launch.exits_with_code else 0
+        if self.has_stdin and not self.transport.reaches_all:
+            await self.driver_is_gone.wait()  # the driver hangs up when it has everyone's last output
+        return ending.outcome.code if launch.driven and launch.driven.exits_with_code else 0
 
     def post(self, message: m.Message) -> None:
-        self.writer.write(framing.encode(self.node, framing.message_frame(message), self.transport))
+        self.writer.write(framing.encode(self.node_rank, framing.message_frame(message), self.transport))
 
     def output(self, rank: int, stream: int, data: bytes) -> None:
-        self.writer.write(framing.encode(self.node, framing.output_frame(rank, stream, data), self.transport))
+        self.writer.write(framing.encode(self.node_rank, framing.output_frame(rank, stream, data), self.transport))
 
     def _write(self, data: bytes) -> None:
         with suppress(OSError):  # the driver is gone, as stdin is about to tell us
             write_all(self.transport.stream, data)
 
     def _receive(self, data: bytes) -> None:
-        self.missed = 0
+        self.silence.end()
         if not data:
-            return self._desert("lost its connection to the driver.")
-        *lines, self.rest = (self.rest + data).split(b"\n")
+            return self._lose_driver("lost its connection to the driver.")
+        *lines, self.unfinished = (self.unfinished + data).split(b"\n")
         for message in map(m.decode, lines):
             if not isinstance(message, m.Heartbeat):
+                debug.log("from the driver", message)
                 self.agent.request(message)
 
-    def _beat(self, listening: bool) -> None:
+    def _send_heartbeat(self) -> None:
         if not self.writer.backlog:
             self.post(m.Heartbeat())
-        self.missed += listening and not self.agent.suspended
-        if self.missed * HEARTBEAT > _TIMEOUT:
-            self._desert(f"had no word from the driver for {_TIMEOUT} s.")
+        timeout = Timeouts.of(self.launch).driver
+        if self.has_stdin and not self.agent.is_paused and self.silence.outlasts(timeout):
+            self._lose_driver(f"had no word from the driver for {timeout:g} s.")
             self.writer.abandon()
-        asyncio.get_running_loop().call_later(HEARTBEAT, self._beat, listening)
+        asyncio.get_running_loop().call_later(HEARTBEAT, self._send_heartbeat)
 
-    def _desert(self, why: str) -> None:
+    def _lose_driver(self, why: str) -> None:
         """With nobody to report to, the ranks are killed at once, as they are when a local muster is."""
-        self.deserted.set()
-        self.agent.leave(m.Halt(int(signal.SIGKILL), 1, why))
+        self.driver_is_gone.set()
+        outcome = Outcome.of_error(MusterError(why, code=1), socket.gethostname())
+        self.agent.leave(m.StopJob(outcome, int(signal.SIGKILL)))
 
 
 def _receive_launch() -> bytes:
@@ -94,7 +104,7 @@ def _receive_launch() -> bytes:
 
 
 def main(node: str) -> int:
-    """`node` is our index, or the name of the variable in which the launcher puts it."""
+    """`node` is our node rank, or the name of the variable in which the launcher puts it."""
     allow_many_files()
     line, _, unread = _receive_launch().partition(b"\n")
     if not line:
@@ -104,18 +114,10 @@ def main(node: str) -> int:
     except MusterError as error:
         print(error, file=sys.stderr)
         return error.code
-    if launch.folder:
-        launch.spec.cwd = os.path.abspath(launch.folder)
-    if launch.own_python:
-        launch.spec.python = sys.executable
-    rendezvous, index = launch.rendezvous, int(node if node.isdigit() else os.environ[node])
-    rendezvous.index, rendezvous.leads = index, index == 0
-    if rendezvous.slots:  # a task for each rank
-        here = [at for at, name in enumerate(rendezvous.names) if name == rendezvous.names[index]]
-        rendezvous.local = here.index(index), len(here)
+    node_rank = int(node if node.isdigit() else os.environ[node])
 
     async def run() -> int:
-        return await Remote(launch, transport, index).run(unread)
+        return await Remote(launch.for_agent(node_rank), transport, node_rank).run(unread)
 
     code = asyncio.run(run())
     gc.freeze()  # spares the exit a last collection

@@ -12,6 +12,8 @@ from muster.system.waiting import in_thread
 
 
 class RemoteStdin:
+    """Asks the frontend for input, and writes it to the rank."""
+
     def __init__(self, terminal: tuple[int, int] | None, send: Callable[[m.Message], None]) -> None:
         self._send = send
         self._ours, self.rank_end = open_terminal(terminal) if terminal else (-1, -1)
@@ -20,7 +22,7 @@ class RemoteStdin:
         self._busy = self._closed = False
         send(m.WantInput())
 
-    def type(self, message: m.Input) -> None:
+    def feed(self, message: m.Input) -> None:
         data = binascii.a2b_base64(message.data)
         if self._closed:
             return

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from muster.agent.preload_denylist import PreloadDenylist
 from muster.errors import MusterError
@@ -11,16 +12,26 @@ from muster.forkserver.scan import Scan
 from muster.job.spec import JobSpec
 
 
-def scan_ahead(spec: JobSpec) -> Scan:
-    path = sys.path[1:]
-    if spec.python != sys.executable or "PYTHONPATH" in spec.env:
-        ask = [spec.python, "-c", "import sys; print(*sys.path[1:], sep='\\n')"]
-        try:
-            path = subprocess.check_output(ask, env=os.environ | spec.env, text=True).splitlines()
-        except (OSError, subprocess.CalledProcessError):
-            raise MusterError(f"{spec.python} does not run on this host") from None
-    scan = Scan(
-        first_path_entry(spec.kind, spec.command[0]) + path,
-        PreloadDenylist(spec.python, spec.dialect, os.path.join(spec.cwd, spec.command[0])).refused,
-    )
-    return scan.read(spec.kind, spec.command[0], spec.preload)
+def scan_ahead(spec: JobSpec, environ: Mapping[str, str]) -> Scan:
+    program = spec.program
+    path = first_path_entry(program.kind, program.target) + _search_path(spec, environ)
+    return Scan(path, denylist_of(spec).refused).read(program.kind, program.target, list(spec.warm_start.preload))
+
+
+def denylist_of(spec: JobSpec) -> PreloadDenylist:
+    program = spec.program
+    return PreloadDenylist(program.python, spec.dialect.name, os.path.join(program.cwd, program.target))
+
+
+def _search_path(spec: JobSpec, environ: Mapping[str, str]) -> list[str]:
+    """The job's `sys.path`, without the entry that Python puts first for the script."""
+    python, env = spec.program.python, spec.environment.env
+    if python == sys.executable and "PYTHONPATH" not in env:
+        # Our own such entry is still there under the `muster` command, and gone where we were started in another way.
+        is_there = os.path.isfile(sys.argv[0]) and sys.path[0] == os.path.dirname(os.path.realpath(sys.argv[0]))
+        return sys.path[1:] if is_there else list(sys.path)
+    ask = [python, "-c", "import sys; print(*filter(None, sys.path), sep='\\n')"]
+    try:
+        return subprocess.check_output(ask, env={**environ, **env}, text=True).splitlines()
+    except (OSError, subprocess.CalledProcessError):
+        raise MusterError(f"{python} does not run on this host") from None

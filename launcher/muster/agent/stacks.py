@@ -9,24 +9,25 @@ from contextlib import suppress
 
 from muster import forkserver
 from muster.forkserver.rank import STACK_SIGNAL
+from muster.protocol.endings import RankState, Stack
 from muster.system.waiting import in_thread
 
 _TIMEOUT = 2.0
 _OURS = os.path.dirname(forkserver.__file__)
 
 
-async def take(pid: int, file: int) -> tuple[list[str], str]:
-    """Its frames, innermost last; or none, and why. `file` is where its handler writes."""
+async def take(host: str, rank: int, pid: int, file: int) -> Stack:
+    """`file` is where the rank's handler writes."""
     try:
         with open(f"/proc/{pid}/status") as status_file:
             status = dict(line.split(":", 1) for line in status_file)
     except OSError:
-        return [], "is exiting"
+        return Stack(host, rank, RankState.EXITING)
     if status["State"].split()[0] in "Tt":
-        return [], "is stopped by a signal or a debugger"
+        return Stack(host, rank, RankState.STOPPED)
     # A program, or a rank that has exec'd, has no handler, and the signal would kill it.
     if not int(status["SigCgt"], 16) >> (STACK_SIGNAL - 1) & 1:
-        return [], f"runs {status['Name'].strip()}, which shows no Python stack"
+        return Stack(host, rank, RankState.NO_HANDLER, program=status["Name"].strip())
     os.ftruncate(file, os.lseek(file, 0, os.SEEK_SET))
     with suppress(ProcessLookupError):
         os.kill(pid, STACK_SIGNAL)
@@ -39,7 +40,7 @@ async def take(pid: int, file: int) -> tuple[list[str], str]:
             break
     found = re.findall(r'File "(.*)", line (\S+) in (.*)', text)
     frames = [f"{path}:{line} in {name}" for path, line, name in found if not path.startswith((_OURS, "<frozen run"))]
-    return frames[::-1], "" if frames else "is outside Python, or stuck in the kernel"
+    return Stack(host, rank, RankState.RUNNING if frames else RankState.UNRESPONSIVE, frames[::-1])
 
 
 def read(file: int) -> str:

@@ -5,12 +5,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from muster import schedulers
 from muster.agent.membership import Membership
 from muster.errors import MusterError
+from muster.frontend import verdict
 from muster.job import variables
 from muster.job.launch import Launch, Rendezvous
-from muster.job.spec import JobSpec
-from muster.job.task import this_task
+from muster.job.spec import JobSpec, Program, RendezvousOptions
 from muster.protocol import messages as m
 from muster.session import tasks
 
@@ -26,7 +27,7 @@ class Identity(NamedTuple):
     master_port: int
 
 
-# Where the peers' names differ, torchrun's comes first.
+# Where deepspeed has another name than torchrun, it comes second.
 _VARIABLES = (
     "RANK",
     "WORLD_SIZE",
@@ -43,12 +44,12 @@ _held: list[Membership] = []  # and with it the claim on the store's port
 def discover(timeout: float = 60) -> Identity:
     """Find this process's place in the job, and export it as torchrun and deepspeed would.
 
-    Under srun or mpirun, every task must call it. Under muster or a peer it reads what is set; with no
+    Under srun or mpirun, every task must call it. Under muster, torchrun or deepspeed it reads what is set; with no
     launcher, the process is a world of one.
     """
     if not (found := _from_variables()):
         with ThreadPoolExecutor(1) as thread:  # a notebook has an event loop running already
-            os.environ.update(thread.submit(asyncio.run, _meet(timeout)).result())
+            os.environ.update(thread.submit(asyncio.run, _join(timeout)).result())
         found = _from_variables()
     assert found
     return found
@@ -62,21 +63,26 @@ def _from_variables() -> Identity | None:
     return Identity._make([*map(int, numbers), address, int(port)])
 
 
-async def _meet(timeout: float) -> dict[str, str]:
+async def _join(timeout: float) -> dict[str, str]:
     """The same join as in any job, with nothing to prepare."""
-    spec = JobSpec([""], task_per_rank=True, join_timeout=timeout, master_addr=os.environ.get("MASTER_ADDR"))
-    spec.master_port = int(os.environ.get("MASTER_PORT", 0)) or None
-    task = this_task(os.environ)
-    launch = Launch(spec, tasks.find_rendezvous(spec, task) if task else Rendezvous())
-    heard: asyncio.Queue[m.Message] = asyncio.Queue()
-    _held.append(membership := Membership(launch, heard.put_nowait, heard.put_nowait))
-    await membership.join(slots=1)
+    environ = os.environ
+    master_port = int(environ.get("MASTER_PORT", 0)) or None
+    asked = RendezvousOptions(master_addr=environ.get("MASTER_ADDR"), master_port=master_port, join_timeout=timeout)
+    spec = JobSpec(Program([""]), rendezvous=asked)
+    launch = Launch(spec, rendezvous=Rendezvous(master_port=master_port), task_per_rank=True)
+    if task := schedulers.this_task(environ):
+        launch = tasks.resolve(launch, task, environ)
+    heard: asyncio.Queue[m.Message | Exception] = asyncio.Queue()
+    _held.append(membership := Membership(launch, heard.put_nowait, heard.put_nowait, lambda: False, heard.put_nowait))
+    await membership.join(nproc_per_node=1)
     membership.send(m.Prepared({}))
     while True:
         match await heard.get():
-            case m.Finished(code, text):
-                raise MusterError(text, code)
-            case m.Start(placement):
-                gloo = await membership.gloo_variables(placement.master_addr)
-                gloo = {name: os.environ.get(name, value) for name, value in gloo.items()}
-                return variables.rank_variables(spec, placement, 0) | gloo
+            case Exception() as error:
+                raise error
+            case m.JobEnded(outcome) | m.NodeEnded(outcome):
+                raise MusterError(verdict.describe(outcome), outcome.code)
+            case m.StartRanks(assignment):
+                gloo = await membership.gloo_variables(assignment.master_addr)
+                gloo = {name: environ.get(name, value) for name, value in gloo.items()}
+                return variables.rank_variables(spec, assignment, 0) | gloo

@@ -5,22 +5,26 @@ import io
 import marshal
 import os
 import pickle
+import shlex
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
 
+from muster.cli import values
 from muster.cli.commands import run
 from muster.cli.options import OPTIONS
 from muster.errors import MusterError
 from muster.forkserver import packages, tree
 from muster.forkserver.scratch import memory_file
+from muster.job.spec import JobSpec
 from muster.system.bootstrap import python_calling
 from muster.words import did_you_mean
 
@@ -66,31 +70,24 @@ def launch(
             advice = did_you_mean(name, (known.replace("-", "_") for known in OPTIONS))
             raise MusterError(f"launch has no option {name}. {advice or 'It takes those of `muster run`.'}")
     options.setdefault("name", getattr(fn, "__name__", "launch").strip("<>"))
-    given = run.make_parser().parse_args([_word(name, value) for name, value in options.items() if _is_given(value)])
-    spec = run.make_spec(given, [os.path.join(os.path.dirname(__file__), "call.py")])
-    spec.env |= {name: str(value) for name, value in (env or {}).items()}
-    own_folders = [os.path.abspath(folder) for folder in sys.path if not packages.is_installed(folder)]
-    pickler = _Pickler(call := io.BytesIO())
-    pickler.dump((fn, tuple(args), dict(kwargs or {}), pickler.definitions))  # that list is full by its turn
-    spec.call = pickle.dumps(own_folders) + call.getvalue()
-    if "torch" in sys.modules or b"torch" in spec.call:
-        spec.preload += ["torch", *[packages.LAZY] * any(word in spec.call for word in packages.LAZY_USERS)]
+    arguments = [word for name, value in options.items() for word in _arguments(name, value)]
+    spec = _make_spec(arguments, (fn, tuple(args), dict(kwargs or {})), env or {})
 
     # In a process of its own: muster takes over signals, and adopts and ends every orphan beneath it.
     with open(memory_file("launch"), "w+b") as file:
         pickle.dump(spec, file)
         file.seek(0)
-        _run([*python_calling(sys.executable, __name__, "_serve"), str(file.fileno())], file.fileno())
+        _run([*python_calling(sys.executable, __name__, "_serve"), str(file.fileno()), str(os.getpid())], file.fileno())
         file.seek(0)
-        outcome = pickle.load(file)
-    if not isinstance(outcome, tuple):
+        result = pickle.load(file)
+    if isinstance(result, JobSpec):
         raise MusterError("muster was killed before the job had ended.", code=1)
-    code, text, culprit, answers = outcome
+    code, verdict, culprit, answers = result
     if not code:
         if not all(answers.values()):
             raise MusterError("a rank exited with code 0 before the function had returned.", code=1)
         return [pickle.loads(answers[rank])[0] for rank in sorted(answers)]
-    error: BaseException = MusterError(text, code)
+    error: BaseException = MusterError(verdict, code)
     pickled, traceback = pickle.loads(answers[culprit]) if answers.get(culprit) else (b"", None)
     if not traceback:
         raise error
@@ -99,13 +96,41 @@ def launch(
     raise error from RankTraceback(f"on rank {culprit}:\n{traceback}")
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and value is not False
+def _arguments(name: str, value: Any) -> list[str]:
+    """A keyword as it would be typed."""
+    if value is None or value is False:
+        return []
+    if value is True:
+        return [f"--{name}"]
+    if not isinstance(value, (list, tuple)):
+        return [f"--{name}={value}"]
+    items, option = list(map(str, value)), OPTIONS[name.replace("_", "-")]
+    if option.read is values.words:
+        return [f"--{name}={shlex.join(items)}"]
+    if option.repeats:
+        return [f"--{name}={item}" for item in items]
+    return [f"--{name}={':'.join(items) if option.read is values.nnodes else ','.join(items)}"]
 
 
-def _word(name: str, value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, (list, tuple)) else value
-    return f"--{name}" if value is True else f"--{name}={text}"
+def _make_spec(arguments: list[str], call: tuple[Any, ...], env: Mapping[str, str]) -> JobSpec:
+    own_folders = [os.path.abspath(folder) for folder in sys.path if not packages.is_installed(folder)]
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.dump((*call, pickler.definitions))  # that list is full by its turn
+    pickled = pickle.dumps(own_folders) + file.getvalue()
+    spec = run.make_spec(run.make_parser().parse_args(arguments), [os.path.join(os.path.dirname(__file__), "call.py")])
+    preload = list(spec.warm_start.preload)
+    if "torch" in sys.modules or b"torch" in pickled:
+        preload.append("torch")
+        if any(word in pickled for word in packages.LAZY_USERS):
+            preload.append(packages.LAZY)
+    return replace(
+        spec,
+        program=replace(spec.program, call=pickled),
+        environment=replace(
+            spec.environment, env={**spec.environment.env, **{name: str(value) for name, value in env.items()}}
+        ),
+        warm_start=replace(spec.warm_start, preload=preload),
+    )
 
 
 def _run(command: list[str], fd: int) -> None:
@@ -115,10 +140,7 @@ def _run(command: list[str], fd: int) -> None:
     ]
     out, err = (subprocess.PIPE if stream else None for stream in streams)
     sys.stdout.flush()
-    caller = os.getpid()
-    with subprocess.Popen(
-        command, stdout=out, stderr=err, pass_fds=[fd], start_new_session=True, preexec_fn=lambda: tree.die_with(caller)
-    ) as process:
+    with subprocess.Popen(command, stdout=out, stderr=err, pass_fds=[fd], start_new_session=True) as process:
         pairs = zip((process.stdout, process.stderr), streams, strict=True)
         relays = [threading.Thread(target=_relay, args=pair) for pair in pairs if pair[0]]
         for relay in relays:
@@ -141,20 +163,20 @@ def _relay(pipe: IO[bytes], stream: IO[str]) -> None:
         stream.write(text)
 
 
-def _serve(fd: str) -> None:
-    """The other side: reads the job from the file, runs it, and leaves the outcome in its place."""
-    from muster.session.resolve import choose
-    from muster.session.run import attend
+def _serve(fd: str, caller: str) -> None:
+    """The other side: reads the job from the file, runs it, and leaves the result in its place."""
+    tree.die_with(int(caller))
+    from muster.session.resolve import resolve
+    from muster.session.run import run_job
 
     with open(int(fd), "r+b") as file:
-        spec = pickle.load(file)
         try:
-            way = choose(spec)
-            if way.rendezvous and way.rendezvous.size[1] > 1:
+            launch = replace(resolve(pickle.load(file), os.environ), reason=None)
+            if not launch.driven and launch.rendezvous.nnodes.max > 1:
                 raise MusterError("this process is one of several that were started together. Use muster.discover().")
-            end, answers = attend(spec, way)
-            outcome = (end.code, end.text, end.rank, answers)
+            outcome, verdict, answers = run_job(launch)
+            result = (outcome.code, verdict, outcome.failure.rank if outcome.failure else None, answers)
         except MusterError as error:
-            outcome = (error.code, str(error), None, {})
+            result = (error.code, str(error), None, {})
         file.seek(0)
-        pickle.dump(outcome, file)
+        pickle.dump(result, file)

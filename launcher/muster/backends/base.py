@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from muster.errors import MusterError
 from muster.job import devices, environment
 from muster.job.hosts import Host
-from muster.job.launch import Launch, Rendezvous
-from muster.job.spec import JobSpec
+from muster.job.launch import JOIN_TIMEOUT, Driven, Launch, Rendezvous
+from muster.job.spec import JobSpec, NodeRange
 from muster.protocol.transport import Transport
+from muster.schedulers import slurm
 from muster.system import address
 from muster.system.bootstrap import python_calling
 from muster.words import fold
@@ -24,61 +25,82 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    transport = Transport()
-    replaces_lost_nodes = False
+    """The class decides where a job runs (`resolve`), and an instance starts its agents there (`run`)."""
 
-    def __init__(self, spec: JobSpec) -> None:
+    transport: Transport
+
+    @classmethod
+    def resolve(cls, launch: Launch, environ: Mapping[str, str]) -> Launch:
+        """The Launch with its hosts, and all else that only the backend knows. It starts nothing."""
+        raise NotImplementedError
+
+    def __init__(self, launch: Launch, environ: Mapping[str, str]) -> None:
         """Starts nothing, since --dry-run comes here too."""
-        self.spec = spec
-        self.hosts: list[Host] = []
+        self.launch, self.spec, self.environ = launch, launch.spec, environ
 
     @contextmanager
-    def allocate(self) -> Iterator[None]:
-        """Hold `self.hosts` until the block ends."""
-        yield
-
-    def make_launch(self) -> Launch:
-        """A backend adds to this what it alone knows."""
-        spec, count = self.spec, len(self.hosts)
-        spec.hosts = self.hosts
-        rendezvous = Rendezvous(size=(min(spec.nnodes[0], count) if spec.nnodes else count, count))
-        rendezvous.names = [host.name for host in self.hosts]
-        rendezvous.ports = [spec.master_port] if spec.master_port else []
-        if not self.transport.reaches_all:  # the others cannot be told where node 0 listens
-            rendezvous.addresses = [spec.master_addr] if spec.master_addr else address.ways_to(rendezvous.names[0])
-            rendezvous.ports = rendezvous.ports or address.ports_for(rendezvous.key)
-        rendezvous.slots = 1 if spec.task_per_rank else None
-        granted = {name: os.environ[name] for name in devices.VARIABLES if name in os.environ}
-        return Launch(spec, rendezvous, environment.for_other_hosts(os.environ), socket.gethostname(), granted)
+    def allocate(self) -> Iterator[Launch]:
+        """Hold the hosts until the block ends. A backend that gets them only now gives a Launch that names them."""
+        yield self.launch
 
     def describe(self) -> list[str]:
         """What `run` would do, for --dry-run."""
         raise NotImplementedError
 
     async def run(self, driver: Driver) -> None:
-        """Start the agents, `driver.connect` each way to them, and return when all have ended.
+        """Start the agents, `driver.connect` each transport, and return when all have ended.
 
         Cancelling ends whatever was started.
         """
         raise NotImplementedError
 
     def agent_command(self, node: int | str) -> list[str]:
-        """`node` is the agent's index, or the variable in which it will find that."""
-        python = self.spec.python if self.spec.wrapper else sys.executable
-        return [*self.spec.wrapper, *python_calling(python, "muster.agent.remote"), str(node)]
+        """`node` is the agent's node rank, or the variable in which it will find that."""
+        wrapper = self.spec.environment.wrapper
+        python = self.spec.program.python if wrapper else sys.executable
+        return [*wrapper, *python_calling(python, "muster.agent.remote"), str(node)]
 
-    def spread(self, default: Callable[[Host], int]) -> None:
-        """Make each rank a task, with an agent of its own."""
-        counts = [self.spec.slots_on(host) or default(host) for host in self.hosts]
-        self.hosts = [host for host, count in zip(self.hosts, counts, strict=True) for _ in range(count)]
-        self.spec.nproc, self.spec.nnodes = 1, None
+    @classmethod
+    def on_hosts(cls, launch: Launch, hosts: Sequence[Host], driven: Driven, environ: Mapping[str, str]) -> Launch:
+        """With an agent for each of `hosts`."""
+        asked, nnodes, count = launch.spec.rendezvous, launch.spec.resources.nnodes, len(hosts)
+        least = min(nnodes.min, count) if nnodes and not driven.agent_per_rank else count
+        rendezvous = Rendezvous(
+            nnodes=NodeRange(least, count),
+            ports=[asked.master_port] if asked.master_port else [],
+            names=[host.name for host in hosts],
+            master_port=asked.master_port,
+            join_timeout=asked.join_timeout or JOIN_TIMEOUT,
+        )
+        if not cls.transport.reaches_all:  # the others cannot be told where node 0 listens
+            addresses = [asked.master_addr] if asked.master_addr else _ways_to(hosts[0].name, environ)
+            ports = rendezvous.ports or address.ports_for(rendezvous.key)
+            rendezvous = replace(rendezvous, addresses=addresses, ports=ports)
+        nproc_per_node = 1 if driven.agent_per_rank else launch.nproc_per_node
+        return replace(launch, hosts=hosts, rendezvous=rendezvous, driven=driven, nproc_per_node=nproc_per_node)
 
-    def take(self, hosts: list[Host], source: str) -> list[Host]:
-        """As many of the hosts as --nnodes asks for."""
-        least, most = self.spec.nnodes or (len(hosts), len(hosts))
-        if least > len(hosts):
-            names = fold(host.name for host in hosts)
-            raise MusterError(
-                f"--nnodes asks for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer."
-            )
-        return hosts[:most]
+
+def from_here(environ: Mapping[str, str]) -> Driven:
+    """What agents need of a driver with this environment, unless their backend knows better."""
+    granted = {name: environ[name] for name in devices.VARIABLES if name in environ}
+    return Driven(socket.gethostname(), environment.for_other_hosts(environ), granted)
+
+
+def take(spec: JobSpec, hosts: Sequence[Host], source: str) -> Sequence[Host]:
+    """As many of the hosts as --nnodes asks for."""
+    least, most = spec.resources.nnodes or (len(hosts), len(hosts))
+    if least > len(hosts):
+        names = fold(host.name for host in hosts)
+        raise MusterError(f"--nnodes asks for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer.")
+    return hosts[:most]
+
+
+def once_for_each_rank(launch: Launch, hosts: Sequence[Host], default: Callable[[Host], int]) -> list[Host]:
+    """Where each rank is to be a task, with an agent of its own."""
+    return [host for host in hosts for _ in range(launch.nproc_on(host) or default(host))]
+
+
+def _ways_to(host: str, environ: Mapping[str, str]) -> list[str]:
+    """Its name; and if it is this host and the name leads nowhere, as Slurm allows, our addresses."""
+    is_us = address.is_own_name(host) or host == slurm.node_name(environ)
+    return [host, *address.candidates([])] if is_us and not address.resolve(host) else [host]

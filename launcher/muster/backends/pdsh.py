@@ -10,32 +10,34 @@ import getopt
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from muster.backends.ssh import Ssh
 from muster.errors import MusterError
-from muster.job.spec import JobSpec
+from muster.job.launch import Launch
 from muster.words import fate
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from muster.frontend.driver import Connection, Driver
 
 _FOR_SSH = {"-t": "ConnectTimeout", "-l": "User"}
+_STDERR_LAG = 0.05  # ssh's last lines are on the other stream, and may be a moment behind
 _ENDED = b"@muster-ended:"
 
 
 class Pdsh(Ssh):
-    def __init__(self, spec: JobSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, launch: Launch, environ: Mapping[str, str]) -> None:
+        super().__init__(launch, environ)
+        self.hosts = launch.hosts
         try:
-            pairs, self.options = getopt.getopt(spec.launcher_args, "t:l:R:u:f:w:x:M:g:X:F:NKSbkdaAiv")
+            pairs, self.options = getopt.getopt([*self.spec.launcher.launcher_args], "t:l:R:u:f:w:x:M:g:X:F:NKSbkdaAiv")
         except getopt.GetoptError as error:
             raise MusterError(f"the arguments for pdsh: {error}. Check --launcher-args.") from None
+        self.ssh_options = []
         for flag, value in pairs:
             if flag in _FOR_SSH:  # pdsh passes these on only to an ssh that it starts itself
-                spec.ssh_args.append(f"-o{_FOR_SSH[flag]}={value}")
+                self.ssh_options.append(f"-o{_FOR_SSH[flag]}={value}")
             elif flag != "-N":  # we need the labels, and users never see them
                 self.options += filter(None, [flag, value])
 
@@ -43,30 +45,29 @@ class Pdsh(Ssh):
         return [shlex.join(self._pdsh(first_pipe=100))]
 
     async def run(self, driver: Driver) -> None:
-        from muster.frontend import process
+        from muster.frontend.process import open_pipe
 
         # The shells find their pipes by number, so those must stand in a row.
         first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
-        lines: dict[bytes, Connection] = {}
-        endings: dict[Connection, str] = {}
+        connections: dict[bytes, Connection] = {}
         for node, host in enumerate(self.hosts):
             theirs, ours = os.pipe()
             os.dup2(theirs, first_pipe + node, inheritable=False)
             os.close(theirs)
-            pipe = await process.open_pipe(ours)
+            pipe = await open_pipe(ours)
             pipe.write(f"{host.target}\n".encode())
-            lines[self._label(node).encode()] = driver.connect(range(node, node + 1), pipe.write, pipe.close)
-        env = {name: value for name, value in os.environ.items() if name not in ("WCOLL", "FANOUT")}
-        stdin = os.open(os.devnull, os.O_RDONLY)
+            connections[self._label(node).encode()] = driver.connect(range(node, node + 1), pipe.write, pipe.close)
+        env = {name: value for name, value in self.environ.items() if name not in ("WCOLL", "FANOUT")}
+        sorter = _Sorter(connections)
         try:
-            code = await process.run(
-                self._pdsh(first_pipe), stdin, _sort(lines, 1, endings), _sort(lines, 2, endings), driver.valve, env
+            code = await driver.processes.run(
+                self._pdsh(first_pipe), os.open(os.devnull, os.O_RDONLY), sorter.feed, env
             )
-            for line in lines.values():
-                line.end(endings.get(line) or f"pdsh {fate(code)}")
+            for connection in connections.values():
+                connection.end(*sorter.endings.get(connection, (f"pdsh {fate(code)}", code)))
         finally:
-            for line in lines.values():
-                line.hang_up()
+            for connection in connections.values():
+                connection.hang_up()
             os.closerange(first_pipe, first_pipe + len(self.hosts))
 
     def _label(self, node: int) -> str:
@@ -75,7 +76,7 @@ class Pdsh(Ssh):
     def _pdsh(self, first_pipe: int) -> list[str]:
         script = (
             f"exec </proc/{os.getpid()}/fd/$(({first_pipe} + $1)); read -r target; "
-            f'{shlex.join(self.ssh())} "$target" {shlex.quote(self.remote_command())} "$1"; '
+            f'{shlex.join(self.ssh(self.ssh_options))} "$target" {shlex.quote(self.remote_command())} "$1"; '
             f"echo {_ENDED.decode()}$?"
         )
         count = len(self.hosts)
@@ -84,24 +85,24 @@ class Pdsh(Ssh):
         return ["pdsh", *self.options, *options, "sh", "-c", script.replace("%", "%%"), "sh", "%n"]
 
 
-def _sort(lines: dict[bytes, Connection], stream: int, endings: dict[Connection, str]) -> Callable[[bytes], None]:
-    """Hands each line of pdsh's output to the host that it came from, and pdsh's own words to all."""
-    rest = b""
+class _Sorter:
+    """Hands each line of pdsh's output to the host that it came from, and pdsh's own lines to all."""
 
-    def receive(data: bytes) -> None:
-        nonlocal rest
-        *texts, rest = (rest + (data or b"\n")).split(b"\n")
-        for text in filter(None, texts):
-            label, _, said = text.partition(b": ")
-            if label not in lines:
-                for line in lines.values():
-                    line.decoders[stream].feed(text + b"\n")
+    def __init__(self, connections: dict[bytes, Connection]) -> None:
+        self.connections = connections  # by label
+        self.endings: dict[Connection, tuple[str, int]] = {}
+        self.unfinished = {1: b"", 2: b""}
+
+    def feed(self, stream: int, data: bytes) -> None:
+        *lines, self.unfinished[stream] = (self.unfinished[stream] + (data or b"\n")).split(b"\n")
+        for line in filter(None, lines):
+            label, _, said = line.partition(b": ")
+            if not (connection := self.connections.get(label)):
+                for each in self.connections.values():
+                    each.feed(stream, line + b"\n")
                 continue
             said, ended, code = said.partition(_ENDED)
-            lines[label].decoders[stream].feed(said + b"\n")
-            if ended:  # ssh's last words are on the other stream, and may be a moment behind
-                line = lines[label]
-                endings[line] = f"ssh {fate(int(code))}"
-                line.driver.loop.call_later(0.05, line.end, endings[line])
-
-    return receive
+            connection.feed(stream, said + b"\n")
+            if ended:
+                self.endings[connection] = f"ssh {fate(int(code))}", int(code)
+                connection.end(*self.endings[connection], delay=_STDERR_LAG)

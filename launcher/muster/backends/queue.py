@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class Queue(Protocol):
-    """Made from a JobSpec and the options to pass on. Making one submits nothing."""
+    """Made from a JobSpec and the arguments for `muster run`. Making one submits nothing."""
 
     name: str
     plan: Mapping[str, object]  # for --dry-run --json

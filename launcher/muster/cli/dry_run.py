@@ -5,43 +5,46 @@ import os
 import shlex
 from typing import Any
 
+from muster import backends
 from muster.agent.node_setup import prepare_node
 from muster.agent.scan_ahead import scan_ahead
-from muster.errors import MusterError
+from muster.errors import MusterError, say
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
-from muster.session.resolve import Way, choose
+from muster.session.resolve import resolve
 from muster.words import numbered
 
 
 def show(spec: JobSpec, as_json: bool) -> int:
-    way = choose(spec)
-    launch = way.make_launch(spec)
+    launch = resolve(spec, os.environ)
+    for warning in launch.warnings:
+        say(warning)
+    environment, travelling = spec.environment, launch.driven.environ if launch.driven else {}
     plan: dict[str, Any] = {
-        "backend": way.name,
-        "reason": way.reason,
-        "command": spec.python_command,
-        "cwd": spec.cwd,
-        "nodes": _nodes(launch, way),
-        "commands": way.backend.describe() if way.backend else [],
-        "variables": sorted({*launch.environ, *spec.env, *spec.env_templates}),  # their values may be secret
-        "setup": spec.setup,
+        "backend": launch.backend,
+        "reason": launch.reason or "",
+        "command": spec.program.python_command,
+        "cwd": spec.program.cwd,
+        "nodes": _nodes(launch),
+        "commands": backends.named(launch.backend)(launch, os.environ).describe() if launch.driven else [],
+        "variables": sorted({*travelling, *environment.env, *environment.env_templates}),  # the values may be secret
+        "setup": environment.setup,
         "sources": spec.sources,
-        **_warm_start(spec),
+        **_warm_start(launch),
     }
     print(json.dumps(plan, indent=2) if as_json else _text(plan))
     return 0
 
 
-def _nodes(launch: Launch, way: Way) -> list[dict[str, Any]]:
-    spec, rendezvous = launch.spec, launch.rendezvous
-    if way.backend:
-        counts = [(host.name, spec.slots_on(host)) for host in spec.hosts]
-    elif spec.setup or spec.wrapper:  # a dry run must not run those
-        counts = [(os.uname().nodename, spec.slots_on(None))]
+def _nodes(launch: Launch) -> list[dict[str, Any]]:
+    environment = launch.spec.environment
+    if launch.driven:
+        counts = [(host.name, launch.nproc_on(host)) for host in launch.hosts]
+    elif environment.setup or environment.wrapper:  # a dry run must not run those
+        counts = [(os.uname().nodename, launch.nproc_on(None))]
     else:
-        counts = [(os.uname().nodename, prepare_node(launch).slots)]
-    nodes, first = [], 0 if way.backend or rendezvous.size[1] == 1 else None
+        counts = [(os.uname().nodename, prepare_node(launch).nproc_per_node)]
+    nodes, first = [], 0 if launch.driven or launch.rendezvous.nnodes.max == 1 else None
     for host, slots in counts:
         ranks = None if first is None or slots is None else list(range(first, first + slots))
         nodes.append({"host": host, "slots": slots, "ranks": ranks})
@@ -49,13 +52,14 @@ def _nodes(launch: Launch, way: Way) -> list[dict[str, Any]]:
     return nodes
 
 
-def _warm_start(spec: JobSpec) -> dict[str, list[str]]:
-    if spec.kind == "program" or spec.cold or spec.bind:
-        why = "bound ranks start cold" if spec.bind else "--cold, MPI tasks and --ray-driver preload nothing"
-        why = "it is not Python" if spec.kind == "program" else why
+def _warm_start(launch: Launch) -> dict[str, list[str]]:
+    spec = launch.spec
+    if spec.program.kind == "program" or launch.cold or spec.ranks.bind:
+        why = "bound ranks start cold" if spec.ranks.bind else "--cold, MPI tasks and --ray-driver preload nothing"
+        why = "it is not Python" if spec.program.kind == "program" else why
         return {"preload": [], "not_preloaded": [why]}
     try:
-        scan = scan_ahead(spec)
+        scan = scan_ahead(spec, os.environ)
     except MusterError as error:
         return {"preload": [], "not_preloaded": [str(error)]}
     return {"preload": scan.preloads, "not_preloaded": scan.notes or ["it imports nothing else that is listed as safe"]}
@@ -68,15 +72,15 @@ def _text(plan: dict[str, Any]) -> str:
         return f"{node['slots']} ranks" if node["slots"] else "ranks are counted there"
 
     rows = {
-        "backend": [plan["backend"] + f" ({plan['reason']})" * bool(plan["reason"])],
+        "backend": [f"{plan['backend']} ({plan['reason']})" if plan["reason"] else plan["backend"]],
         "each rank": [shlex.join(plan["command"]), f"in {plan['cwd']}"],
         "nodes": [f"{node['host']}: {share(node)}" for node in plan["nodes"]],
         "preload": [", ".join(plan["preload"]) or "nothing"],
         "not more": plan["not_preloaded"],
-        "variables": [" ".join(plan["variables"])] * bool(plan["variables"]),
+        "variables": [" ".join(plan["variables"])] if plan["variables"] else [],
         "set-up": plan["setup"],
         "settings": [f"{name}: from {source}" for name, source in plan["sources"].items()],
         "commands": plan["commands"],
     }
-    lines = (f"{title * (not at):<11}{line}" for title, lines in rows.items() for at, line in enumerate(lines))
+    lines = (f"{'' if at else title:<11}{line}" for title, lines in rows.items() for at, line in enumerate(lines))
     return "\n".join(lines).encode(errors="backslashreplace").decode()

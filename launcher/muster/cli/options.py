@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from muster.cli import values
 from muster.cli.parser import Parser
-from muster.errors import MusterError
 from muster.job import hosts
-from muster.job.mpi import FLAVOURS
-from muster.job.spec import BACKENDS, JobSpec
+from muster.job.spec import BACKENDS
+from muster.schedulers.mpi import FLAVOURS
 
 BINDINGS = ("cores", "node", "socket", "exclusive", "core-complex")
 
@@ -20,7 +19,6 @@ class Option(NamedTuple):
     metavar: str | None  # None for a switch
     read: Callable[[str], Any] | None
     help: str
-    field: str = ""  # of the JobSpec, where that is not the option's own name
     repeats: bool = False  # `read` then gives a list
 
 
@@ -28,27 +26,21 @@ _count = values.whole
 PLACEMENT = [
     Option("backend", "NAME", values.one_of(*BACKENDS), f"{', '.join(BACKENDS)}; auto says what it chose"),
     Option("hosts", "LIST", hosts.parse_hosts, "hosts in rank order: a,user@b[01-04]:8"),
-    Option("hostfile", "FILE", hosts.read_hostfile, "lines of `host slots=N`, `host:N` or `host`", "hosts"),
+    Option("hostfile", "FILE", hosts.read_hostfile, "lines of `host slots=N`, `host:N` or `host`"),
     Option("nnodes", "N|MIN:MAX", values.nnodes, "how many nodes (default: all that are granted)"),
-    Option("nproc-per-node", "N", values.nproc, "a count, gpu or cpu (default: the slots, or the GPUs, or 1)", "nproc"),
+    Option("nproc-per-node", "N", values.nproc, "a count, gpu or cpu (default: the slots, or the GPUs, or 1)"),
     Option("cpus-per-node", "N", _count(1), "the CPUs to ask Ray or Slurm for on each node"),
     Option("node-rank", "N", _count(0), "this node's place, when you start muster on each node"),
     Option("master-addr", "HOST", str, "node 0's address (default: found and checked)"),
     Option("master-port", "PORT", values.port, "the port of the store (default: a free one)"),
-    Option("rdzv-endpoint", "HOST:PORT", values.endpoint, "where nodes meet and take places as they come", "endpoint"),
+    Option("rdzv-endpoint", "HOST:PORT", values.endpoint, "where nodes meet and take places as they come"),
     Option("interface", "NAME", str, "the network for muster, Gloo and NCCL"),
     Option("join-timeout", "TIME", values.seconds, "how long nodes may take to come (60 s; started by hand, 600 s)"),
     Option("ssh-args", "ARGS", values.words, "more arguments for ssh", repeats=True),
     Option("launcher-args", "ARGS", values.words, "more arguments for pdsh, srun or mpirun", repeats=True),
     Option("mpi-flavour", "NAME", values.one_of(*FLAVOURS), f"which mpirun to use: {', '.join(FLAVOURS)}"),
-    Option("ray-address", "ADDRESS", str, "the Ray cluster", "ray.address"),
-    Option(
-        "ray-namespace",
-        "GLOB",
-        str,
-        "where --clean-group looks (default: muster, and the program's own)",
-        "ray.namespace",
-    ),
+    Option("ray-address", "ADDRESS", str, "the Ray cluster"),
+    Option("ray-namespace", "GLOB", str, "where --clean-group looks (default: muster, and the program's own)"),
     Option("python", "PATH", str, "the job's interpreter, which need not have muster"),
     Option("env", "NAME[=VALUE]", values.variable, "set a variable on every node, or pass on ours", repeats=True),
     Option("profile", "NAME|FILE", str, "a site's settings (default: MUSTER_PROFILE, or muster.toml)"),
@@ -62,14 +54,14 @@ JOB = [
     Option("requeue-on", "SIGNAL", values.signal_number, "pass this signal on, wait, and requeue the Slurm job"),
     Option("cold", None, None, "let each rank do its own imports"),
     Option("preload", "MODULES", values.names, "import these too before the fork, on your word", repeats=True),
-    Option("prebuild", "OPS", values.names, "JIT extensions to build before ranks start", "extensions.ops", True),
+    Option("prebuild", "OPS", values.names, "JIT extensions to build before ranks start", repeats=True),
     Option("no-prebuild", None, None, "build nothing ahead"),
     Option("bind", "HOW", values.one_of(*BINDINGS), f"give each rank its own CPUs: {', '.join(BINDINGS)}"),
     Option("task-per-rank", None, None, "make each rank an MPI task (default: if the script imports mpi4py)"),
-    Option("ray-driver", None, None, "run a program that drives Ray itself, once", "ray.driver"),
-    Option("clean-group", "GLOB", values.one, "stale Ray placement groups to remove", "ray.clean_groups", True),
+    Option("ray-driver", None, None, "run a program that drives Ray itself, once"),
+    Option("clean-group", "GLOB", values.one, "stale Ray placement groups to remove", repeats=True),
     Option("label", None, None, "put the rank before each line"),
-    Option("log-dir", "DIR", os.path.abspath, "keep each rank's output in files there", "logs.folder"),
+    Option("log-dir", "DIR", os.path.abspath, "keep each rank's output in files there"),
     Option("stdin-rank", "RANK", _count(0), "the rank that reads stdin (0)"),
     Option("quiet", None, None, "speak only of failures"),
 ]
@@ -93,30 +85,14 @@ def typed(given: argparse.Namespace) -> dict[str, Any]:
     return {key.removeprefix(_DEST): value for key, value in vars(given).items() if key.startswith(_DEST)}
 
 
-def assign(spec: JobSpec, name: str, value: Any, source: str) -> None:
-    option = OPTIONS[name]
-    spec.sources["hosts" if name == "hostfile" else name] = source
-    if name == "env":
-        for variable, given, text in (entry.partition("=") for entry in value):
-            if not given and variable not in os.environ:
-                raise MusterError(f"--env {variable} passes on a variable that is not set. Write {variable}=VALUE.")
-            spec.env[variable] = text if given else os.environ[variable]
-            spec.sources[f"env {variable}"] = spec.sources.pop(name, source)
-    elif name == "no-prebuild":
-        spec.extensions.enabled = not value
-    else:
-        owner, _, field = (option.field or name.replace("-", "_")).rpartition(".")
-        setattr(getattr(spec, owner) if owner else spec, field, value)
-
-
 def add(parser: Parser, title: str, options: list[Option], taken: Collection[str] = ()) -> None:
     group = parser.add_argument_group(title)
     for option in options:
-        flags = dict.fromkeys([f"--{option.name}", f"--{option.name.replace('-', '_')}"])
-        if option.name in taken or not flags.keys().isdisjoint(parser.options()):
+        if option.name in taken or f"--{option.name}" in parser.options():
             continue
         how: dict[str, Any] = {"action": "store_true"}
         if option.read:
             how = {"action": "extend" if option.repeats else "store", "type": option.read, "metavar": option.metavar}
-        for flag, text in zip(flags, [option.help, argparse.SUPPRESS], strict=False):
-            group.add_argument(flag, dest=_DEST + option.name, default=argparse.SUPPRESS, help=text, **how)
+        group.add_argument(
+            f"--{option.name}", dest=_DEST + option.name, default=argparse.SUPPRESS, help=option.help, **how
+        )

@@ -15,6 +15,8 @@ class HelpAsked(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    """In the name of any option, underscores may stand for dashes."""
+
     def __init__(self, command: str, description: str, example: str, **settings: Any) -> None:
         settings.setdefault("allow_abbrev", False)
         super().__init__(
@@ -33,6 +35,16 @@ class Parser(argparse.ArgumentParser):
     def options(self) -> list[str]:
         return list(self._option_string_actions)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_known_args([*map(self.respell, args[:end]), *args[end:]], namespace)
+
+    def respell(self, word: str) -> str:
+        """As we know it, if it is an option of ours with underscores."""
+        flag, equals, value = word.partition("=")
+        known, dashed = self._option_string_actions, flag.replace("_", "-")
+        return f"{dashed}{equals}{value}" if flag not in known and dashed in known else word
+
     def split(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         """Our options, and the command after them, which argparse must not see: it would take parts of it."""
         groups, command = self.group(argv)
@@ -46,15 +58,15 @@ class Parser(argparse.ArgumentParser):
         while at < len(argv) and argv[at].startswith("-") and argv[at] not in ("-", "--"):
             word, action = argv[at], self.action(argv[at])
             takes_value = action.nargs != 0 if action else foreign_takes_value(word)
-            group = argv[at : at + 1 + takes_value]
+            group = argv[at : at + 2] if takes_value else [word]
             at += len(group)
             if action and word.startswith("--") and group[-1].startswith("-") and not self.action(group[-1]):
                 group = ["=".join(group)]  # as in --ssh-args -v
-            groups.append(group)
-        return groups, argv[at + (argv[at : at + 1] == ["--"]) :]
+            groups.append([self.respell(group[0]), *group[1:]])
+        return groups, argv[at + 1 :] if argv[at : at + 1] == ["--"] else argv[at:]
 
     def action(self, word: str) -> argparse.Action | None:
-        known = self._option_string_actions
+        known, word = self._option_string_actions, self.respell(word)
         if word not in known and self.allow_abbrev and word.startswith("--"):
             word = next((name for name in known if name.startswith(word)), word)
         return known.get(word)

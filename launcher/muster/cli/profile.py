@@ -10,8 +10,8 @@ from typing import Any
 
 import muster
 from muster.cli import options, values
+from muster.cli.layers import Settings
 from muster.errors import MusterError
-from muster.job.spec import JobSpec
 from muster.system.files import listing
 from muster.system.textfile import read_text
 from muster.words import did_you_mean
@@ -43,7 +43,7 @@ def locate(named: str | None) -> str | None:
     return known[named.lower()]
 
 
-def apply(named: str | None, spec: JobSpec) -> None:
+def apply(named: str | None, settings: Settings) -> None:
     if not (path := locate(named)):
         return
     if sys.version_info >= (3, 11):
@@ -71,25 +71,24 @@ def apply(named: str | None, spec: JobSpec) -> None:
         with blaming(key):
             if seen.setdefault(name, key) != key:
                 raise MusterError(f"{seen[name]} gives the same setting. Keep one of the two.")
-            _assign(spec, name, value, path)
+            _assign(settings, name, value, path)
         for variable, template in value.items() if name == "env" else ():
             with blaming(variable):
-                _set_variable(spec, variable, template, path)
+                _set_variable(settings, variable, template, path)
 
 
 def _name(key: str) -> str:
     return key.lower().replace("_", "-")
 
 
-def _set_variable(spec: JobSpec, variable: str, template: Any, path: str) -> None:
+def _set_variable(settings: Settings, variable: str, template: Any, path: str) -> None:
     if variable.islower() and _name(variable) in (*options.OPTIONS, *_TABLES):
         raise MusterError("under [env], this would only set a variable of that name. Move it above [env].")
     values.variable(f"{variable}={_text(template)}")
-    spec.env_templates[variable] = _text(template)
-    spec.sources[f"env {variable}"] = path
+    settings.put_template(variable, _text(template), path)
 
 
-def _assign(spec: JobSpec, name: str, value: Any, path: str) -> None:
+def _assign(settings: Settings, name: str, value: Any, path: str) -> None:
     option = options.OPTIONS.get(name)
     if name == "env":
         if not isinstance(value, dict):
@@ -97,25 +96,24 @@ def _assign(spec: JobSpec, name: str, value: Any, path: str) -> None:
     elif name == "extension":
         from muster.job.extensions import parse_declared
 
-        spec.extensions.declared = parse_declared(value, os.path.dirname(path))
+        settings.put(name, parse_declared(value, os.path.dirname(path)), path)
     elif name in _TABLES:
         single = values.one if name == "setup" else values.words
-        setattr(spec, name, list(map(_text, value)) if isinstance(value, list) else single(_text(value)))
-        spec.sources[name] = path
+        settings.put(name, list(map(_text, value)) if isinstance(value, list) else single(_text(value)), path)
     elif not option or name == "profile":
         advice = did_you_mean(name, {*options.OPTIONS, *_TABLES} - {"profile"})
         raise MusterError(f"there is no such key. {advice or 'The keys are the options of `muster run`.'}")
     elif not option.read:
         if not isinstance(value, bool):
             raise MusterError("write true or false.")
-        options.assign(spec, name, value, path)
+        settings.put(name, value, path)
     elif isinstance(value, list) and option.read in (values.words, values.one):
-        options.assign(spec, name, list(map(_text, value)), path)
+        settings.put(name, list(map(_text, value)), path)
     else:
         text = ",".join(map(_text, value)) if isinstance(value, list) else _text(value)
         if name in _PATHS or (name == "python" and os.sep in text):
             text = os.path.join(os.path.dirname(path), os.path.expanduser(text))
-        options.assign(spec, name, option.read(text), path)
+        settings.put(name, option.read(text), path)
 
 
 def _text(value: Any) -> str:

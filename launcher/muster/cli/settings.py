@@ -1,26 +1,82 @@
 """Makes the JobSpec out of all that the user has said."""
 
 import argparse
+import dataclasses
+import json
 import os
-from typing import Any
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from muster.cli import options, profile
+from muster.cli.layers import COMMAND_LINE, Settings
 from muster.errors import MusterError
-from muster.job.spec import JobSpec
+from muster.job.dialect import RUN, Dialect
+from muster.job.environment import SUBMITTED
+from muster.job.extensions import Extensions
+from muster.job.logs import LogOptions
+from muster.job.spec import (
+    ConsoleOptions,
+    Environment,
+    JobSpec,
+    Kind,
+    LauncherOptions,
+    Program,
+    RankOptions,
+    RayOptions,
+    RendezvousOptions,
+    Resources,
+    Supervision,
+    WarmStart,
+)
+
+T = TypeVar("T")
 
 
-def make_spec(given: argparse.Namespace, command: list[str], **fields: Any) -> JobSpec:
-    """The profile, then `fields` of the JobSpec, then the options; each wins over the one before."""
+def read(given: argparse.Namespace, of_dialect: Mapping[str, Any] | None = None) -> Settings:
+    """The profile, then a dialect's own options where they were given, then ours."""
     typed = options.typed(given)
     if "hosts" in typed and "hostfile" in typed:
         raise MusterError("--hosts and --hostfile both name the hosts. Give one of them.")
-    spec = JobSpec(command)
-    profile.apply(typed.pop("profile", None), spec)
-    for field, value in fields.items():
-        setattr(spec, field, value)
+    settings = Settings()
+    profile.apply(typed.pop("profile", None), settings)
+    settings.values |= {name: value for name, value in (of_dialect or {}).items() if value is not None}
+    settings.put_env(json.loads(os.environ.get(SUBMITTED, "{}")), "`muster submit`")
     for name, value in typed.items():
-        options.assign(spec, name, value, "the command line")
-    if os.sep in spec.python:
-        spec.python = os.path.abspath(os.path.expanduser(spec.python))
-    spec.name = spec.name or os.path.basename(command[0].rstrip("/")).removesuffix(".py")
-    return spec
+        settings.put(name, value, COMMAND_LINE)
+    return settings
+
+
+def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dialect: Dialect = RUN) -> JobSpec:
+    values = settings.values
+
+    def group(of: type[T], **more: Any) -> T:
+        """Its fields are named after their options."""
+        names = (field.name for field in dataclasses.fields(of))  # type: ignore[arg-type]
+        return of(**{name: values[name] for name in names if name in values}, **more)
+
+    python = values.get("python", sys.executable)
+    return JobSpec(
+        program=Program(command, kind, os.path.abspath(os.path.expanduser(python)) if os.sep in python else python),
+        name=values.get("name") or os.path.basename(command[0].rstrip("/")).removesuffix(".py"),
+        dialect=dialect,
+        environment=group(Environment, env=dict(settings.env), env_templates=dict(settings.env_templates)),
+        resources=group(Resources),
+        launcher=group(LauncherOptions),
+        ray=RayOptions(
+            address=values.get("ray_address"),
+            namespace=values.get("ray_namespace"),
+            driver=values.get("ray_driver", False),
+            clean_groups=values.get("clean_group", ()),
+        ),
+        rendezvous=group(RendezvousOptions),
+        ranks=group(RankOptions),
+        supervision=group(Supervision),
+        warm_start=group(WarmStart),
+        extensions=Extensions(
+            enabled=not values.get("no_prebuild"), ops=values.get("prebuild", ()), declared=values.get("extension", ())
+        ),
+        console=group(ConsoleOptions),
+        logs=group(LogOptions),
+        sources=dict(settings.sources),
+    )

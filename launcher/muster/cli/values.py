@@ -8,7 +8,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 
 from muster.job.hosts import MAX_HOSTS
-from muster.job.spec import MAX_RANKS_PER_NODE
+from muster.job.spec import MAX_RANKS_PER_NODE, NodeRange
 
 
 def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
@@ -42,10 +42,10 @@ def nproc(text: str) -> int | str:
     return text.lower()
 
 
-def nnodes(text: str) -> tuple[int, int]:
+def nnodes(text: str) -> NodeRange:
     least, colon, most = text.partition(":")
     low = whole(1, MAX_HOSTS)(least)
-    return low, whole(low, MAX_HOSTS)(most) if colon else low
+    return NodeRange(low, whole(low, MAX_HOSTS)(most) if colon else low)
 
 
 def seconds(text: str) -> float:

@@ -1,172 +1,129 @@
-"""Puts into words why a job ended: the root cause, its consequences, and the cure where one is known."""
+"""Tells the root cause from its consequences, among an attempt's failures and its ranks' stacks."""
 
 import re
 import signal
-import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
-from muster.protocol.messages import Failure, Stack
-from muster.words import fate, fold, indent, numbered
+from muster.protocol.endings import (
+    Failure,
+    FailureGroup,
+    FailureKind,
+    Members,
+    Outcome,
+    RankState,
+    Reason,
+    Stack,
+    StackGroup,
+)
+from muster.words import exit_status, fold, fold_numbers
 
 HUNG = 124  # as timeout(1) exits
-VERDICT = "muster: "  # begins the summary of a rank of our own, which has put its failure into words itself
+MAX_GROUPS = 20
 
-# These are compiled only when a job fails.
-_TIMED_OUT = (
-    r"Timed out waiting \d+ms for|Watchdog caught collective operation timeout|wait timeout after \d+ms"
-    r"|Timed out after \d+ seconds waiting for clients|monitoredBarrier|client socket has timed out"
-    r"|Application timeout caused pair closure"
-)
-_PEER_GONE = (
-    r"(?:gloo|Gloo)\b.*(?:Connection (?:closed|reset) by peer|Broken pipe|Read error|Socket closed)"
-    r"|ncclRemoteError|remote process exited|DistNetworkError.*(?:reset by peer|Broken pipe|Failed to recv)"
-)
-_WAITS = r"torch/distributed/|deepspeed/comm/|torch/nn/parallel/|in (?:_engine_run_backward|synchronize)$"
+# Frames in which a rank waits for others. It is compiled only when stacks are taken.
+WAITING_FRAME = r"torch/distributed/|deepspeed/comm/|torch/nn/parallel/|in (?:_engine_run_backward|synchronize)$"
 
 
-def is_consequence(failure: Failure) -> bool:
-    """Whether the rank failed only for want of a peer."""
-    if failure.summary.startswith(VERDICT):
-        return False
-    return failure.rank is not None and bool(re.search(f"{_TIMED_OUT}|{_PEER_GONE}", _complaint(failure)))
-
-
-def root_of(failures: list[Failure]) -> Failure:
-    return next((each for each in failures if not is_consequence(each)), failures[0])
-
-
-def explain(failures: list[Failure], stacks: list[Stack]) -> tuple[int, str]:
-    """The job's exit code and its last lines. `stacks` were taken if only consequences had been seen."""
+def of_failures(failures: Sequence[Failure], stacks: Sequence[Stack] = ()) -> Outcome:
+    """`failures` are in the order in which they came. `stacks` were taken if only consequences had been seen."""
     if not failures:
-        return 0, ""
-    root = root_of(failures)
-    if absent := _absent(failures, stacks):
-        root, waiting = failures[0], list(filter(is_consequence, failures))
-        lines = [
-            f"{_who(absent)} never arrived where {_who(waiting)} waited.",
-            indent(describe_stacks(absent)),
-            f"The ranks that waited raised: {_shorten(_exception(root))}",
-        ]
+        return Outcome(Reason.SUCCEEDED, 0)
+    root = next((each for each in failures if not each.is_consequence), failures[0])
+    if not root.is_node_loss and (absent := _absent(failures, stacks)):
+        waiting = [each for each in failures if each.is_consequence]
+        blamed = Failure(FailureKind.NEVER_ARRIVED, absent[0].host, absent[0].rank, waiting[0].code)
+        groups = [FailureGroup(blamed, _members(absent)), FailureGroup(waiting[0], _members(waiting))]
+        return Outcome(Reason.RANK_FAILED, exit_status(blamed.code), groups, group_stacks(absent))
+    reason = Reason.NODE_LOST if root.is_node_loss else Reason.RANK_FAILED
+    others = _group_failures(each for each in failures if each is not root)
+    others.sort(key=lambda group: (not is_alike(group.example, root), not group.example.is_node_loss))
+    return Outcome(reason, exit_status(root.code), [FailureGroup(root, _members([root])), *others[:MAX_GROUPS]])
+
+
+def of_problems(problems: Sequence[Failure]) -> Outcome:
+    """For nodes that could not prepare."""
+    groups: dict[str, list[Failure]] = defaultdict(list)
+    for problem in problems:
+        groups[problem.summary].append(problem)
+    failures = [FailureGroup(group[0], _members(group)) for group in groups.values()]
+    return Outcome(Reason.ERROR, max(each.code for each in problems), failures[:MAX_GROUPS])
+
+
+def of_hang(seconds: float, stacks: Sequence[Stack]) -> Outcome:
+    """The rank that is blamed is the one least like the others, among those that wait for nobody."""
+    groups = group_stacks(stacks)
+    if is_stuck_in_finalize(stacks):
+        stuck = [each for each in stacks if each.state is RankState.IN_MPI_FINALIZE]
+        blamed = FailureGroup(Failure(FailureKind.MPI_FINALIZE, stuck[0].host, stuck[0].rank, HUNG), _members(stuck))
     else:
-        lines = _blame(root, failures)
-    return (root.code if root.code > 0 else 128 - root.code), "\n".join(lines)
+        alive = [group for group in groups if group.example.state is not RankState.EXITED] or groups
+        rarest = alive[-1]
+        blamed = FailureGroup(Failure(FailureKind.HANG, rarest.example.host, rarest.example.rank, HUNG), rarest.members)
+    return Outcome(Reason.HUNG, HUNG, [blamed], groups, seconds=seconds)
 
 
-def _blame(root: Failure, failures: list[Failure]) -> list[str]:
-    from muster.control.cures import cure_for
-
-    if root.summary.startswith(VERDICT):
-        return [root.summary.removeprefix(VERDICT)]
-    twins = [each for each in failures if _sameness(each) == _sameness(root) and each is not root]
-    rest = [each for each in failures if _sameness(each) != _sameness(root)]
-    if root.rank is None:
-        lines = [f"lost {fold(each.host for each in [root, *twins])}: {root.summary}."]
-    else:
-        lines = [f"{_who([root])} {_fate(root)}" + (", with the same error as " + _who(twins) if twins else "")]
-        shown = root.detail or root.summary or (root.last_words and f"The end of its stderr:\n{root.last_words}")
-        lines[0] += ":" if shown else "."
-        lines += filter(None, [indent(shown), root.evidence])
-    if peers := list(filter(is_consequence, rest)):
-        lines.append(f"As a consequence, {_who(peers)} failed in a collective.")
-    others = defaultdict(list)
-    for each in rest:
-        if not is_consequence(each):
-            others[_shorten(_exception(each)) or _fate(each)].append(each)
-    lines += [f"Afterwards, {_who(group)}: {what}" for what, group in list(others.items())[:3]]
-    if cure := cure_for(f"{_complaint(root)}\n{root.last_words if not root.detail else ''}", root.code):
-        lines.append(cure)
-    return lines
+def is_stuck_in_finalize(stacks: Sequence[Stack]) -> bool:
+    """Whether no rank is left that could still come there."""
+    return {each.state for each in stacks} - {RankState.EXITED} == {RankState.IN_MPI_FINALIZE}
 
 
-def _absent(failures: list[Failure], stacks: list[Stack]) -> list[Stack]:
-    """The ranks that the others waited for in vain."""
-    if not stacks:
-        return []
-    failed = {each.rank for each in failures if is_consequence(each)}
-    others = [stack for stack in stacks if stack.rank not in failed]
-    if re.search(_TIMED_OUT, _complaint(failures[0])):
-        return [stack for stack in others if not _is_waiting(stack)]
-    return [stack for stack in others if stack.state.startswith("exited")]
-
-
-def explain_silence(seconds: float, stacks: list[Stack], fatal: bool) -> str:
-    if fatal:
-        return f"the job hung: it showed no progress for {seconds:g} s.\n{describe_stacks(stacks)}"
-    return (
-        f"the job has been silent for {seconds:g} s. It is left running; --hang-timeout would end it.\n"
-        + describe_stacks(stacks)
-    )
-
-
-def in_debugger(stacks: list[Stack]) -> bool:
+def in_debugger(stacks: Sequence[Stack]) -> bool:
     return any(re.search(r"/(?:bdb|pdb|pydevd)\.py", frame) for stack in stacks for frame in stack.frames)
 
 
-def describe_stacks(stacks: list[Stack]) -> str:
-    """Equal stacks once each, the rarest last, and then one line that sums them up."""
-    groups = defaultdict(list)
-    for stack in sorted(stacks, key=lambda stack: stack.rank):
-        groups[(stack.state, *stack.frames)].append(stack)
-    blocks, clauses = [], []
-    for group in sorted(groups.values(), key=lambda group: (not _is_waiting(group[0]), -len(group))):
-        first, one = group[0], len(group) == 1
-        if first.frames:
-            more = [f"native frames of rank {first.rank}:", indent(first.native)] if first.native else []
-            blocks.append(f"{_who(group)}:\n" + indent("\n".join(first.frames + more)))
-            verb = ("waits" if one else "wait") if _is_waiting(first) else ("is" if one else "are")
-            where = f"{verb} in {_place(first)}"
-        else:
-            where = first.state
-        clauses.append(f"{_who(group, hosts=not _is_waiting(first))} {where}")
-    return "\n".join([*blocks[-20:], "; ".join(clauses[:2] + clauses[2:][-18:])])
+def is_waiting(stack: Stack) -> bool:
+    return bool(stack.frames and re.search(WAITING_FRAME, stack.frames[-1]))
 
 
-def _is_waiting(stack: Stack) -> bool:
-    return bool(stack.frames and re.search(_WAITS, stack.frames[-1]))
+def group_stacks(stacks: Iterable[Stack]) -> list[StackGroup]:
+    """Equal stacks once each: first those that wait, and the rarest last. Of too many, the middle is left out."""
+    groups: dict[Hashable, list[Stack]] = defaultdict(list)
+    for stack in sorted(stacks, key=lambda stack: stack.rank or 0):
+        groups[(stack.state, stack.code, stack.program, *stack.frames)].append(stack)
+    ordered = sorted(groups.values(), key=lambda group: (not is_waiting(group[0]), -len(group)))
+    return [StackGroup(group[0], _members(group)) for group in ordered[:2] + ordered[2:][2 - MAX_GROUPS :]]
 
 
-def _place(stack: Stack) -> str:
-    """The innermost function; of torch's, the one that the user called."""
-    frames = stack.frames
-    while len(frames) > 1 and all(re.search(_WAITS, frame) for frame in frames[-2:]):
-        if frames[-2].endswith(" wrapper"):
-            break
-        frames = frames[:-1]
-    return frames[-1].rpartition(" in ")[2]
+def is_alike(one: Failure, other: Failure) -> bool:
+    return _likeness(one) == _likeness(other)
 
 
-def _who(members: Iterable[Failure | Stack], hosts: bool = True) -> str:
-    members = list(members)
-    ranks = {each.rank for each in members if each.rank is not None and each.rank >= 0}
-    where = fold(each.host for each in members)
-    if not ranks:
-        return where
-    return numbered("rank", ranks) + f" on {where}" * hosts
+def _likeness(failure: Failure) -> Hashable:
+    """Errors that differ only in their numbers (a rank, a size) are the same, and so are all consequences."""
+    if failure.is_consequence:
+        return None
+    return failure.kind, failure.code, re.sub(r"\d+", "", error_line(failure))
 
 
-def _fate(failure: Failure) -> str:
-    return "failed" if failure.detail and failure.code >= 0 else fate(failure.code)
+def error_line(failure: Failure) -> str:
+    """Its exception; else the last error that it printed, since a wrapper or an abort in C++ leaves no more."""
+    lines = reversed(last_words(failure).strip().splitlines())
+    return failure.summary or next((line for line in lines if re.search(r"Error|Exception|timeout", line)), "")
 
 
-def _complaint(failure: Failure) -> str:
-    """Its exception; else what it said last, since a wrapper or an abort in C++ leaves no more than that."""
-    if failure.summary or failure.code == -signal.SIGKILL:
-        return failure.summary
-    return failure.last_words
+def last_words(failure: Failure) -> str:
+    """What a rank printed before it was killed from outside says nothing about why."""
+    return "" if failure.code == -signal.SIGKILL else failure.stderr_tail
 
 
-def _exception(failure: Failure) -> str:
-    if failure.summary:
-        return failure.summary
-    lines = _complaint(failure).strip().splitlines()
-    return next((line for line in reversed(lines) if re.search(r"Error|Exception|timeout", line)), "")
+def _group_failures(failures: Iterable[Failure]) -> list[FailureGroup]:
+    groups: dict[Hashable, list[Failure]] = defaultdict(list)
+    for failure in failures:
+        groups[_likeness(failure)].append(failure)
+    return [FailureGroup(replace(group[0], traceback=""), _members(group)) for group in groups.values()]
 
 
-def _shorten(text: str) -> str:
-    return textwrap.shorten(text, 240, placeholder=" ...")
+def _absent(failures: Sequence[Failure], stacks: Sequence[Stack]) -> list[Stack]:
+    """The ranks that the others waited for in vain."""
+    waited = {each.rank for each in failures if each.is_consequence}
+    others = [stack for stack in stacks if stack.rank not in waited]
+    if failures[0].kind is FailureKind.PEER_TIMEOUT:
+        return [stack for stack in others if not is_waiting(stack)]
+    return [stack for stack in others if stack.state is RankState.EXITED]
 
 
-def _sameness(failure: Failure) -> tuple[int, str]:
-    """Errors that differ only in their numbers (a rank, an address, a size) are the same."""
-    return failure.code, re.sub(r"\d+", "", _exception(failure))
+def _members(group: Sequence[Failure] | Sequence[Stack]) -> Members:
+    ranks = [each.rank for each in group if each.rank is not None]
+    return Members(fold_numbers(ranks) if ranks else None, fold(each.host for each in group))

@@ -6,26 +6,28 @@ import math
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 from muster.errors import MusterError
-from muster.job.launch import Rendezvous, loopback_hint
-from muster.protocol.channel import Channel, Mismatch, Stranger
-from muster.system import address
+from muster.job.launch import Rendezvous
+from muster.protocol.channel import Channel, WrongPeer, WrongVersion
+from muster.system import address, debug
 from muster.system.waiting import in_thread, within
 from muster.words import beneath
 
 _HEAD_START = 0.15  # that each address has over the next best
-_ANSWER = 4.0
-_STRANGER = 3.0  # long enough for the job before this one to give up its port
+_ANSWER_TIMEOUT = 4.0
+_LOOKUP_TIMEOUT = 5.0
+_PORT_HANDOVER = 3.0  # long enough for the job before this one to give up its port
 
 
-async def resolve(names: list[str], timeout: float = 5) -> list[str]:
-    found = [await within(timeout, in_thread(address.resolve, name), []) for name in names]
+async def resolve(names: Sequence[str]) -> list[str]:
+    found = [await within(_LOOKUP_TIMEOUT, in_thread(address.resolve, name), []) for name in names]
     return list(dict.fromkeys(each for addresses in found for each in addresses))
 
 
-def listen(ports: list[int]) -> socket.socket:
+def listen(ports: Sequence[int]) -> socket.socket:
     """On the first of the ports that is free; with none, on any."""
     for port in ports or [0]:
         try:
@@ -35,9 +37,16 @@ def listen(ports: list[int]) -> socket.socket:
     raise address.port_error(port, problem)
 
 
-async def is_here(names: list[str]) -> bool:
+async def is_here(names: Sequence[str]) -> bool:
     """Whether one of them leads to this host."""
-    return socket.gethostname() in names or any(map(address.is_own, await resolve(names)))
+    return any([await within(_LOOKUP_TIMEOUT, in_thread(address.is_this_host, name), False) for name in names])
+
+
+class Finding(NamedTuple):
+    """What came of dialling one address and port."""
+
+    text: str
+    is_taken: bool = False  # something other than this job listens there
 
 
 async def dial(
@@ -50,23 +59,22 @@ async def dial(
 
     That happens where our own name is slow to resolve, as in a new pod, or the job before is slow to end.
     """
-    start, next_word = time.monotonic(), 3.0
-    findings: dict[str, str] = {}
-    taken_since, hint = math.inf, loopback_hint(rendezvous)
+    start, next_reminder = time.monotonic(), 3.0
+    findings: dict[str, Finding] = {}
+    taken_since, hint = math.inf, rendezvous.loopback_hint
+    has_one_port = len(rendezvous.ports) == 1
     while True:
         if channel := await _try_all(await resolve(rendezvous.addresses), rendezvous.ports, rendezvous.key, findings):
             return channel
-        should_lead = bool(
-            lead and (await is_here(rendezvous.addresses) if rendezvous.leads is None else rendezvous.leads)
-        )
+        should_lead = bool(lead) and await should_host(rendezvous)
         if lead and should_lead and await lead():
             return None
         waited = time.monotonic() - start
-        evidence = beneath(f"{where:<24}  {what}" for where, what in findings.items())
+        evidence = beneath(f"{where:<24}  {finding.text}" for where, finding in findings.items())
         evidence = evidence or f"\n  {', '.join(rendezvous.addresses)}: the name does not resolve"
-        is_taken = rendezvous.by_hand and len(rendezvous.ports) == 1 and "listens" in evidence
+        is_taken = rendezvous.by_hand and has_one_port and any(each.is_taken for each in findings.values())
         taken_since = min(taken_since, waited) if is_taken or should_lead else math.inf
-        if waited - taken_since > _STRANGER:
+        if waited - taken_since > _PORT_HANDOVER:
             if not is_taken:
                 listen(rendezvous.ports).close()  # for its account of what is wrong
             raise MusterError(
@@ -75,33 +83,39 @@ async def dial(
                 code=1,
             )
         if waited > timeout:
-            raise MusterError(
-                f"cannot reach node 0 after {timeout:g} s, so the job did not start.{evidence}{hint}\n"
-                "Check the address and open that port, or choose others with --interface and --master-port."
-                + " These ports follow from --name, so give all nodes the same."
-                * (rendezvous.by_hand and len(rendezvous.ports) > 1),
-                code=1,
-            )
-        if waited > next_word and taken_since == math.inf:
-            next_word = waited + 60
+            advice = "Check the address and open that port, or choose others with --interface and --master-port."
+            if rendezvous.by_hand and not has_one_port:
+                advice += " These ports follow from --name, so give all nodes the same."
+            text = f"cannot reach node 0 after {timeout:g} s, so the job did not start.{evidence}{hint}\n{advice}"
+            raise MusterError(text, code=1)
+        if waited > next_reminder and taken_since == math.inf:
+            next_reminder = waited + 60
             say(f"waiting for node 0:{evidence}{hint}")
         await asyncio.sleep(min(1.0, 0.01 + waited / 10))
 
 
-async def _try_all(addresses: list[str], ports: list[int], key: str, findings: dict[str, str]) -> Channel | None:
+async def should_host(rendezvous: Rendezvous) -> bool:
+    return await is_here(rendezvous.addresses) if rendezvous.is_host is None else rendezvous.is_host
+
+
+async def _try_all(
+    addresses: list[str], ports: Sequence[int], key: str, findings: dict[str, Finding]
+) -> Channel | None:
     async def attempt(delay: float, host: str, port: int) -> Channel | None:
         await asyncio.sleep(delay)
-        where = address.join_address(host, port)
+        before = findings.get(where := address.join_address(host, port))
         try:
-            return await asyncio.wait_for(Channel.dial(host, port, key), _ANSWER)
-        except Mismatch as error:
+            return await asyncio.wait_for(Channel.dial(host, port, key), _ANSWER_TIMEOUT)
+        except WrongVersion as error:
             raise MusterError(f"cannot join {where}: {error}. Install the same muster on every node.") from None
-        except Stranger as error:
-            findings[where] = str(error)
+        except WrongPeer as error:
+            findings[where] = Finding(str(error), is_taken=True)
         except asyncio.TimeoutError:
             findings[where] = await _probe(host, port)
         except OSError as error:
-            findings[where] = os.strerror(error.errno or errno.ECONNREFUSED).lower()
+            findings[where] = Finding(os.strerror(error.errno or errno.ECONNREFUSED).lower())
+        if findings[where] != before:
+            debug.log(f"dialled {where}", findings[where].text)
         return None
 
     tasks = [
@@ -119,11 +133,11 @@ async def _try_all(addresses: list[str], ports: list[int], key: str, findings: d
             task.cancel()
 
 
-async def _probe(host: str, port: int) -> str:
+async def _probe(host: str, port: int) -> Finding:
     """Tell a program that keeps silent from a firewall."""
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), 1)
     except (OSError, asyncio.TimeoutError):
-        return "no answer"
+        return Finding("no answer")
     writer.close()
-    return "something else listens there, and says nothing"
+    return Finding("something else listens there, and says nothing", is_taken=True)

@@ -1,52 +1,63 @@
 """Who has joined a job, whether they fit it, and which ranks each gets. Like state.py, it does no I/O."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from muster.job.launch import Rendezvous
 from muster.job.plan import Offer, Placement, place
+from muster.job.spec import NodeRange
 from muster.protocol import messages as m
 from muster.system.address import is_loopback
-from muster.words import fold, fold_texts, numbered
+from muster.words import fold, numbered
 
 LEADER = 0  # the agent that the coordinator lives in
 
 
 class Roster:
+    """The agents of a job, each known by a number of the caller's choosing."""
+
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self.rendezvous = rendezvous  # the leader's
-        self.least, self.most = rendezvous.size
+        self.rendezvous, self.nnodes = rendezvous, rendezvous.nnodes  # the leader's
         self.members: dict[int, m.Join] = {}
         self.prepared: dict[int, m.Prepared] = {}
-        self._by_index: dict[int | None, m.Join] = {}
+        self._by_node_rank: dict[int | None, m.Join] = {}
+        self._gone = 0
+
+    @property
+    def nodes_left(self) -> float:
+        """How many nodes a further attempt could have."""
+        return math.inf if self.rendezvous.by_hand and self.rendezvous.takes_newcomers else self.nnodes.max - self._gone
 
     def admit(self, agent: int, join: m.Join) -> None:
         self.members[agent] = join
-        if join.index is not None:
-            self._by_index[join.index] = join
+        if join.node_rank is not None:
+            self._by_node_rank[join.node_rank] = join
 
-    def forget(self, agent: int) -> None:
-        self._by_index.pop(self.members.pop(agent).index, None)
+    def forget(self, agent: int, for_good: bool = True) -> None:
+        self._by_node_rank.pop(self.members.pop(agent).node_rank, None)
         self.prepared.pop(agent, None)
+        if for_good:
+            self._gone += 1
 
     def mistake(self, join: m.Join) -> str | None:
         """Why that node cannot be admitted."""
-        host, most = join.host, self.most
-        if (join.least, join.most) != (self.least, most):
+        host, most = join.host, self.nnodes.max
+        if (theirs := NodeRange(join.min_nodes, join.max_nodes)) != self.nnodes:
             return (
-                f"the nodes disagree on the job's size: {self.hosts([LEADER])} says {_size(self.least, most)} "
-                f"and {host} says {_size(join.least, join.most)}. Give every node the same --nnodes."
+                f"the nodes disagree on the job's size: {self.hosts([LEADER])} says {self.nnodes} "
+                f"and {host} says {theirs}. Give every node the same --nnodes."
             )
-        if (join.index is None) != (self.rendezvous.index is None):
+        if (join.node_rank is None) != (self.rendezvous.node_rank is None):
             return f"{host} meets the others in another way. Give every node the same rendezvous options."
-        if twin := self._by_index.get(join.index):
+        if twin := self._by_node_rank.get(join.node_rank):
             return (
-                f"node rank {join.index} was given twice: on {twin.host} and on {host}. "
+                f"node rank {join.node_rank} was given twice: on {twin.host} and on {host}. "
                 "Give each node its own --node-rank."
             )
-        if not 0 <= (join.index or 0) < most or not 0 < join.slots <= 1 << 16:
-            return f"{host} has node rank {join.index}, but the ranks of {most} nodes end at {most - 1}."
-        if len(self.members) >= most == self.least:
+        if not 0 <= (join.node_rank or 0) < most or not 0 < join.nproc_per_node <= 1 << 16:
+            return f"{host} has node rank {join.node_rank}, but the ranks of {most} nodes end at {most - 1}."
+        if len(self.members) >= most and not self.nnodes.is_elastic:
             return f"{host} came to a job that already has its {most} nodes. Check --nnodes and the port."
         return None
 
@@ -54,43 +65,31 @@ class Roster:
         return fold(self.members[agent].host for agent in agents if agent in self.members)
 
     def missing(self) -> str:
-        if self.rendezvous.index is None or self.least < self.most:
-            here = self.hosts(self.members)
-            return f"{self.least - len(self.members)} more of {self.least} nodes; here so far: {here}"
-        absent = [index for index in range(self.most) if index not in self._by_index]
+        least, most = self.nnodes
+        if self.rendezvous.takes_newcomers:
+            return f"{least - len(self.members)} more of {least} nodes; here so far: {self.hosts(self.members)}"
+        absent = [node_rank for node_rank in range(most) if node_rank not in self._by_node_rank]
         if self.rendezvous.names:
-            return fold(self.rendezvous.names[index] for index in absent)
-        return f"{numbered('node rank', absent)} of {self.most} nodes"
+            return fold(self.rendezvous.names[node_rank] for node_rank in absent)
+        return f"{numbered('node rank', absent)} of {most} nodes"
 
-    def problems(self) -> tuple[int, str]:
-        """The exit code and the words for the nodes that could not prepare."""
-        failed = {agent: each for agent, each in self.prepared.items() if each.problem}
-        texts = ((self.members[agent].host, each.problem) for agent, each in failed.items())
-        name_hosts = self.most > 1 or bool(self.rendezvous.names)
-        return max(each.code for each in failed.values()), fold_texts(texts, name_hosts)
-
-    def plan(self, named_master: str | None) -> dict[int, Placement]:
-        """The share of each prepared agent that the job has room for. The port is left to the caller."""
-        agents = sorted(self.prepared, key=lambda agent: (agent != LEADER, self.members[agent].index or 0))
-        joins = {agent: self.members[agent] for agent in agents[: self.most]}
+    def place(self, ready: Iterable[int]) -> dict[int, Placement]:
+        """The ranks of as many of these agents as the job has room for."""
+        agents = sorted(ready, key=lambda agent: (agent != LEADER, self.members[agent].node_rank or 0))
+        joins = {agent: self.members[agent] for agent in agents[: self.nnodes.max]}
         # Where any task is a rank, all are, though one that is alone on its node cannot know that.
         if any(join.shares_node for join in joins.values()):
             offers = [Offer(join.host, 1, join.role) for join in joins.values()]
         else:
-            offers = [Offer(f"#{agent}", join.slots, join.role) for agent, join in joins.items()]
-        plan = dict(zip(joins, place(offers), strict=True))
+            offers = [Offer(f"#{agent}", join.nproc_per_node, join.role) for agent, join in joins.items()]
+        return dict(zip(joins, place(offers), strict=True))
 
-        # The others' word for where node 0 is, and a loopback address only if no node has a better one.
-        reached = [join.reached for join in joins.values()]
-        outward = Counter(address for address in reached if address and not is_loopback(address))
-        usual = outward.most_common(1)[0][0] if outward else reached[-1]
-        if outward and named_master and (is_loopback(named_master) or named_master == "0.0.0.0"):
-            named_master = None  # it is true on this host only
-        for placement, own in zip(plan.values(), reached, strict=True):
-            # A node that could reach node 0 by another address only keeps to that one.
-            placement.master_addr = named_master or (own if own in outward else usual)
-        return plan
-
-
-def _size(least: int, most: int) -> str:
-    return str(most) if least == most else f"{least}:{most}"
+    def master_addrs(self, agents: Iterable[int], named: str | None, loopback: str) -> dict[int, str]:
+        """Where each agent's ranks find the store: by the nodes' own word for where node 0 is, unless it was named."""
+        reached = {agent: self.members[agent].reached for agent in agents}
+        outward = Counter(address for address in reached.values() if address and not is_loopback(address))
+        usual = outward.most_common(1)[0][0] if outward else [*reached.values()][-1] or loopback
+        if outward and named and (is_loopback(named) or named == "0.0.0.0"):
+            named = None  # it is true on this host only
+        # A node that could reach node 0 by another address only keeps to that one.
+        return {agent: named or (own if own in outward else usual) for agent, own in reached.items()}

@@ -1,4 +1,4 @@
-"""The checks of one node. Each is a method that returns a Finding."""
+"""What `muster doctor` checks on each node."""
 
 import asyncio
 import collections
@@ -14,22 +14,47 @@ from typing import Any
 import psutil
 
 from muster.doctor import probes
-from muster.extensions import checks, folders, machine, mpi
+from muster.extensions import checks, folders, machine, mpi, tasks
 from muster.extensions.checks import Finding, first_error, first_line, pip_install
 from muster.extensions.child import Interpreter, TaskFailed
 from muster.extensions.cuda import Cuda, cuda_major, header_version
-from muster.job.mpi import flavour_of
+from muster.schedulers.mpi import flavour_of
 from muster.system.files import listing
 from muster.words import counted
 
 GIB = 1 << 30
 
 
-class Node:
+class Checks:
+    """The checks of this node. Each is a method that returns a Finding."""
+
     def __init__(self, interpreter: Interpreter, mpi_flavour: str | None) -> None:
         self._interpreter, self._mpi_flavour = interpreter, mpi_flavour
         self._environ, self._python = interpreter.environ, interpreter.python
-        self._described = asyncio.ensure_future(interpreter.call("describe"))
+        self._described = asyncio.ensure_future(interpreter.call(tasks.describe))
+
+    def by_name(self) -> dict[str, Callable[[], Any]]:
+        of_node: list[Callable[[], Any]] = [
+            self.python,
+            self.torch,
+            self.deepspeed,
+            self.devices,
+            self.shm,
+            self.limits,
+            self.space,
+            self.addresses,
+            self.all_reduce,
+        ]
+        of_toolchain: list[Callable[[], Any]] = [
+            self.ninja,
+            self.compiler,
+            self.python_h,
+            self.nvcc,
+            self.cudnn,
+            self.nccl,
+            self.mpi4py,
+        ]
+        return {check.__name__: check for check in of_node + of_toolchain}
 
     async def python(self) -> Finding:
         try:
@@ -47,7 +72,7 @@ class Node:
         if not (deepspeed := (await self._facts())["deepspeed"]):
             return Finding("deepspeed", "ok", "not installed")
         try:
-            accelerator = await self._probe("import_deepspeed")
+            accelerator = await self._interpreter.call(probes.import_deepspeed)
         except TaskFailed as error:
             cure = pip_install(self._python, "--upgrade deepspeed")
             return Finding("deepspeed", "fault", f"does not import: {first_line(str(error))}", cure)
@@ -56,7 +81,7 @@ class Node:
     async def devices(self) -> Finding:
         reinstall = pip_install(self._python, "--force-reinstall torch")
         try:
-            seen = await self._probe("devices")
+            seen = await self._interpreter.call(probes.devices)
         except TaskFailed as error:
             return Finding("devices", "fault", f"torch fails: {first_line(str(error))}", reinstall)
         if seen["names"]:
@@ -117,7 +142,7 @@ class Node:
 
     async def all_reduce(self) -> Finding:
         try:
-            backends = await self._probe("all_reduce")
+            backends = await self._interpreter.call(probes.all_reduce)
         except TaskFailed as error:
             return Finding("all_reduce", "fault", first_line(str(error)), CURES["all_reduce"])
         nodes = counted(int(self._environ["WORLD_SIZE"]), "node")
@@ -158,7 +183,7 @@ class Node:
         return await self._headers("nccl", cuda, cuda.nccl, ("nccl.h", "NCCL_MAJOR", "NCCL_MINOR", "NCCL_PATCH"))
 
     async def mpi4py(self) -> Finding:
-        mpirun = self._mpi_flavour or flavour_of((await self._interpreter.call("version_of", ["mpiexec"]))["says"])
+        mpirun = self._mpi_flavour or flavour_of((await self._interpreter.call(tasks.version_of, ["mpiexec"]))["says"])
         return await mpi.check_mpi4py(self._interpreter, mpirun)
 
     async def _headers(
@@ -172,7 +197,7 @@ class Node:
             if gaps:
                 return Finding(name, "fault", f"no complete set of headers: {gaps}", cure)
             return Finding(name, "warning", "no headers", cure) if torch_cuda else Finding(name, "ok", "none")
-        found = Finding(name, "ok", f"{header_version(root, *version)} ({root}){'; ' * bool(gaps)}{gaps}")
+        found = Finding(name, "ok", "; ".join(filter(None, [f"{header_version(root, *version)} ({root})", gaps])))
         if not cuda.toolkit:
             return found  # its headers include the toolkit's, whose absence the nvcc check reports
         compiler = [*self._cxx(), "-I", f"{cuda.toolkit}/include"]  # first, as in torch's own builds
@@ -182,7 +207,9 @@ class Node:
         self, found: Finding, compiler: list[str], source: str, cure: str, suffix: str = ".cpp"
     ) -> Finding:
         """`found`, unless a real compile proves it wrong."""
-        if found.level == "ok" and (error := await self._probe("compile_error", compiler, suffix, source)):
+        if found.level == "ok" and (
+            error := await self._interpreter.call(probes.compile_error, compiler, suffix, source)
+        ):
             text = f"{source.strip()} does not compile: {first_error(error) or first_line(error)}"
             return Finding(found.check, "fault", text, cure)
         return found
@@ -192,9 +219,6 @@ class Node:
 
     def _facts(self) -> Awaitable[dict[str, Any]]:
         return asyncio.shield(self._described)  # one check's timeout must not cancel it for the others
-
-    def _probe(self, function: str, *arguments: object) -> Awaitable[Any]:
-        return self._interpreter.call(function, *arguments, file=probes.__file__)
 
 
 CURES = {"all_reduce": "muster doctor --interface IFACE  # a network of all nodes, with no firewall between them"}

@@ -1,4 +1,4 @@
-"""What the doctor runs in the job's interpreter, through jit/tasks.py. It cannot import muster."""
+"""What the doctor runs in the job's interpreter, through extensions/tasks.py. It cannot import muster."""
 
 import os
 import shlex

@@ -15,7 +15,8 @@ from pathlib import Path
 from muster.errors import MusterError
 from muster.extensions.folders import home_cache, local_root
 from muster.extensions.locks import is_busy
-from muster.system.files import listing
+from muster.system.files import listing, remove_tree
+from muster.system.folders import answers
 
 RECEIPT = ".muster.json"  # what a folder was built from; it travels with the build
 _MANIFEST = ".manifest.json"
@@ -115,7 +116,7 @@ def _staging(parent: str) -> Iterator[str]:
         yield f"{scratch}/copy"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Entry:
     """The builds of one key, in the persistent cache or on this node."""
 
@@ -127,7 +128,8 @@ class Entry:
 
 def entries(environ: Mapping[str, str] = os.environ) -> list[Entry]:
     """The most recently used first."""
-    found, folders = [], listing(home_cache(environ))
+    found, in_home = [], home_cache(environ)
+    folders = listing(in_home) if answers(in_home) else []
     with contextlib.suppress(MusterError):
         folders += [*listing(local_root(environ)), *listing(f"{local_root(environ)}/cache")]
     for folder in folders:
@@ -139,31 +141,36 @@ def entries(environ: Mapping[str, str] = os.environ) -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.last_use)
 
 
-def prune(everything: bool = False, dry_run: bool = False, environ: Mapping[str, str] = os.environ) -> list[Entry]:
-    """Removes the least recently used entries until each cache is within the bound; never one in use."""
+def prune(
+    everything: bool = False, dry_run: bool = False, environ: Mapping[str, str] = os.environ
+) -> dict[Entry, str | None]:
+    """Removes the least recently used entries until each cache is within the bound; never one in use.
+
+    Returns those entries, each with the reason why it is still there, or None.
+    """
     bound = -1 if everything else size_bound(environ)
     used: dict[str, int] = {}
-    removed = []
+    errors = {}
     for entry in entries(environ):
         cache = os.path.dirname(entry.path)
         used[cache] = used.get(cache, 0) + entry.size
-        if used[cache] > bound and _remove(entry.path, cache != home_cache(environ), dry_run):
-            removed.append(entry)
-    return removed
+        if used[cache] > bound:
+            # Ranks load from the local cache; the persistent one is only ever copied from.
+            is_local = cache != home_cache(environ)
+            with contextlib.suppress(OSError), _unless_held(entry.path) if is_local else contextlib.nullcontext():
+                errors[entry] = remove_tree(entry.path, dry_run)
+    return errors
 
 
-def _remove(folder: str, local: bool, dry_run: bool) -> bool:
-    with contextlib.ExitStack() as stack:
-        try:
-            if local:  # ranks load from here; the persistent cache is only ever copied from
-                held = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, held)
-                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        if not dry_run:
-            shutil.rmtree(folder, ignore_errors=True)
-        return True
+@contextlib.contextmanager
+def _unless_held(folder: str) -> Iterator[None]:
+    """Raises OSError if a job uses the folder, and keeps any from beginning to."""
+    held = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(held)
 
 
 def size_bound(environ: Mapping[str, str]) -> int:

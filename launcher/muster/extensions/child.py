@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import subprocess
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from muster.extensions import tasks
@@ -21,14 +22,17 @@ class TaskDied(TaskFailed):
 
 
 class Interpreter:
+    """The job's Python. A function for it must stand in a file that needs only the standard library."""
+
     def __init__(self, python: str, environ: Mapping[str, str], cwd: str, path: str) -> None:
         self.python, self.environ, self.cwd, self.path = python, environ, cwd, path  # path is sys.path[0]
 
     async def call(
-        self, function: str, *arguments: object, file: str | None = None, log: IO[bytes] | None = None, **variables: str
+        self, function: Callable[..., Any], *arguments: object, log: IO[bytes] | None = None, **variables: str
     ) -> Any:
         """The function's result. The child and its children end with the call, or with this process."""
-        request = {"file": file, "function": function, "arguments": arguments, "path": self.path}
+        file = None if function.__module__ == tasks.__name__ else sys.modules[function.__module__].__file__
+        request = {"file": file, "function": function.__name__, "arguments": arguments, "path": self.path}
         try:
             child = subprocess.Popen(
                 [self.python, "-u", tasks.__file__],

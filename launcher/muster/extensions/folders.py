@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator, Mapping
 
 from muster.errors import MusterError
-from muster.system.folders import cache_home
+from muster.system.folders import answers, cache_home, home
 
 MOUNTS = "/proc/self/mounts"
 _NETWORK = (
@@ -33,6 +33,8 @@ def walk(roots: list[str], skip: tuple[str, ...], limit: int) -> Iterator[str]:
 
 def is_shared(path: str) -> bool:
     """Whether other hosts may have this path open."""
+    if not answers(path):
+        return True
     path, kind = os.path.realpath(path) + "/", ""
     longest = 0
     with open(MOUNTS, errors="surrogateescape") as mounts:
@@ -94,19 +96,18 @@ def hold(folder: str) -> int:
 
 
 def home_cache(environ: Mapping[str, str]) -> str:
-    moved = environ.get("XDG_CACHE_HOME")  # by --env or a profile, which the agent's own environment lacks
-    return os.path.join(f"{moved}/muster" if moved else cache_home(), "builds")
+    return os.path.join(cache_home(environ), "builds")
 
 
 def cache_root(environ: Mapping[str, str]) -> str:
-    """The persistent cache. Where home is read-only or not private, one that lasts as long as the node."""
+    """The persistent cache. Where home is read-only, stalled or not private, one that lasts as long as the node."""
     in_home = home_cache(environ)
-    return in_home if make_private(in_home) else os.path.join(local_root(environ), "cache")
+    return in_home if answers(in_home) and make_private(in_home) else os.path.join(local_root(environ), "cache")
 
 
 def kernel_caches(environ: Mapping[str, str]) -> dict[str, str]:
     """Triton and Inductor write thousands of small files, over which ranks race and hang on NFS."""
-    if not is_shared(environ.get("HOME") or os.path.expanduser("~")):
+    if not is_shared(home(environ)):
         return {}
     names = {"TORCHINDUCTOR_CACHE_DIR": "inductor"}
     if not environ.get("TRITON_HOME"):

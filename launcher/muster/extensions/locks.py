@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 from muster.extensions.folders import is_shared, walk
 from muster.system.files import listing
+from muster.system.folders import answers, user_cache
 
 
 def torch_roots(environ: Mapping[str, str], cwd: str) -> list[str]:
     """The folders in which torch builds when left to itself."""
     if own := environ.get("TORCH_EXTENSIONS_DIR"):
         return [os.path.abspath(os.path.join(cwd, own))]
-    cache = environ.get("XDG_CACHE_HOME") or f"{environ.get('HOME') or os.path.expanduser('~')}/.cache"
-    return listing(f"{cache}/torch_extensions")
+    cache = user_cache(environ)
+    return listing(f"{cache}/torch_extensions") if answers(cache) else []
 
 
 def builds_in_tree(roots: list[str]) -> list[str]:
@@ -43,14 +44,15 @@ def is_busy(folder: str) -> bool:
     return os.access(f"{folder}/lock", os.X_OK) or is_live(folder)
 
 
-def clear_stale(folders: list[str], say: Callable[[str], None], report: bool = False) -> None:
+def clear_stale(folders: list[str], say: Callable[[str], None], warn: Callable[[str], None] | None = None) -> None:
+    """`warn` is told of the locks that may be stale, but cannot be shown to be."""
     for folder in locked(folders):
         with take_over(folder) as taken:
             if taken:
                 say(f"cleared the lock that a killed build of {os.path.basename(folder)} left")
-        if report and not is_live(folder) and locked([folder]):
+        if warn and not is_live(folder) and locked([folder]):
             why = "is on a shared file system" if is_shared(folder) else "cannot be examined"
-            say(
+            warn(
                 f"{folder}/lock {why}, so it may or may not be held. Ranks that load this extension will "
                 f"wait for it.\n  If no job is building it, run: rm {shlex.quote(folder)}/lock"
             )

@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 
+from muster.extensions import tasks
 from muster.extensions.checks import Finding, first_line, pip_install
 from muster.extensions.child import Interpreter, TaskFailed
 from muster.extensions.cuda import unique
 from muster.extensions.folders import walk
-from muster.job.mpi import FLAVOURS, flavour_of
+from muster.schedulers.mpi import FLAVOURS, flavour_of
 from muster.system.files import which
 
 _FAMILIES = {"openmpi": "Open MPI", "mpich": "MPICH"}
@@ -22,7 +23,7 @@ async def check_mpi4py(interpreter: Interpreter, mpirun: str | None) -> Finding:
     environ, launcher = interpreter.environ, _family(mpirun)
     rebuild = _rebuild(interpreter, launcher)
     try:
-        loaded = await interpreter.call("load_mpi4py")
+        loaded = await interpreter.call(tasks.load_mpi4py)
     except TaskFailed as error:
         return await asyncio.to_thread(_load_failure, str(error), interpreter, rebuild)
     if not loaded:

@@ -52,15 +52,15 @@ def wanted(
     asked = [op_name(typed) for typed in spec.extensions.ops if typed not in names]
     for package, needed in (("torch", asked or declared), ("deepspeed", asked)):
         if needed and not facts[package]:
-            cure = pip_install(spec.python, package)
-            raise MusterError(f"extensions were asked for, but {spec.python} has no {package}. Run: {cure}", 1)
+            cure = pip_install(spec.program.python, package)
+            raise MusterError(f"extensions were asked for, but {spec.program.python} has no {package}. Run: {cure}", 1)
     if not facts["deepspeed"]:
         return list(declared), []
 
     configs = list(configs_in(spec))
     guessed = [*imported_ops(imports), *(op for config in configs for op in configured_ops(config))]
     # An import alone says little: many programs can use DeepSpeed, and mostly do not.
-    script = os.path.join(spec.cwd, spec.command[0])
+    script = os.path.join(spec.program.cwd, spec.program.target)
     if on_cpu and (configs or guessed or (os.path.isfile(script) and "deepspeed.init" in files.read(script, 1 << 20))):
         guessed.insert(0, "deepspeed_shm_comm")  # any init_distributed loads it
     names |= {op for op, installed in facts["deepspeed"].get("installed_ops", {}).items() if installed}
@@ -103,10 +103,10 @@ def _parse(text: str, source: str) -> dict[str, Any]:
 
 def configs_in(spec: JobSpec) -> Iterator[dict[str, Any]]:
     """The DeepSpeed configs among the script's arguments. Faults in them are the script's to report."""
-    for before, argument in zip(spec.command, spec.command[1:], strict=False):
+    for before, argument in zip(spec.program.command, spec.program.command[1:], strict=False):
         option, _, value = argument.partition("=") if "=" in argument.rstrip("=") else (before, "", argument)
         announced = "deepspeed" in option.lower() or option.lstrip("-").lower().startswith(("ds_", "ds-"))
-        path = os.path.join(spec.cwd, value)
+        path = os.path.join(spec.program.cwd, value)
         with contextlib.suppress(MusterError, OSError, ValueError):
             if os.path.isfile(path):  # and no pipe, which reading would empty
                 if not (announced or value.lower().endswith("json")) or os.path.getsize(path) > _MAX_CONFIG:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from muster.errors import MusterError
-from muster.extensions import cache, checks, folders, locks, machine
+from muster.extensions import cache, checks, folders, locks, machine, tasks
 from muster.extensions.child import Interpreter, TaskDied, TaskFailed
 from muster.extensions.ops import Extension
 from muster.system.waiting import cancel, together
@@ -29,9 +29,10 @@ class Prebuilder:
         gpus: list[str],
         has_batons: bool,
         say: Callable[[str], None],
+        warn: Callable[[str], None],
     ) -> None:
         environ = interpreter.environ
-        self._interpreter, self._facts, self._say = interpreter, facts, say
+        self._interpreter, self._facts, self._say, self._warn = interpreter, facts, say, warn
         self._has_batons = has_batons
         self._faults = checks.host_faults(facts, interpreter.python)
         self._key = machine.build_key(facts, gpus, environ)
@@ -43,7 +44,7 @@ class Prebuilder:
         self.root = self._local if self._managed else locks.torch_roots(environ, interpreter.cwd)[0]
         self._held = folders.hold(self._local)
         if not self._store.startswith(in_home := folders.home_cache(environ)):
-            say(f"builds stay on this node: {in_home} is read-only, or others can write to it")
+            say(f"builds stay on this node: {in_home} is read-only or stalled, or others can write to it")
         for folder in (self._local, self._store):
             with contextlib.suppress(OSError):
                 os.utime(folder)
@@ -65,7 +66,7 @@ class Prebuilder:
         if not missing:
             return
         if (nvcc := checks.nvcc(self._facts, self._interpreter.python)).level != "ok":
-            self._say(f"CUDA sources will not build: {nvcc}")
+            self._warn(f"CUDA sources will not build: {nvcc}")
         slots = machine.compiler_slots(self._interpreter.environ, granted_cpus)
         side_by_side = min(slots, len(missing))
         turn = asyncio.Semaphore(side_by_side)
@@ -82,7 +83,7 @@ class Prebuilder:
                 if await asyncio.to_thread(cache.publish, self.root, self._store, self._facts["ninja"]["path"]):
                     await asyncio.to_thread(cache.prune, environ=self._interpreter.environ)
             except OSError as error:
-                self._say(f"could not keep the builds in {self._store}: {error.strerror}")
+                self._warn(f"could not keep the builds in {self._store}: {error.strerror}")
 
     def has_company(self) -> bool:
         """Whether another job or task of this node uses these builds."""
@@ -125,7 +126,7 @@ class Prebuilder:
         name = guess["name"]
         with contextlib.suppress(OSError):
             failure = Path(self._store, f"{name}.failed").read_text()
-            self._say(f"{failure}\n  That was in an earlier run. `muster prebuild {name}` tries again.")
+            self._warn(f"{failure}\n  That was in an earlier run. `muster prebuild {name}` tries again.")
             return False
         # The job may not need it, so it must not wait for a lock that may never go.
         return not (self._has_baton(name) and folders.is_shared(self.root))
@@ -149,7 +150,7 @@ class Prebuilder:
                 failure = self._explain(name, error, log, remember=not asked)
                 if asked:
                     raise MusterError(failure) from None
-                self._say(f"{failure}\n  The job may not need it, and goes on.")
+                self._warn(f"{failure}\n  The job may not need it, and goes on.")
             await self.publish()
 
     async def _build(self, extension: Extension, jobs: int, log: Path) -> None:
@@ -162,7 +163,7 @@ class Prebuilder:
         self._say(f"building {name}")
         with open(log, "wb") as output:
             variables = {"TORCH_EXTENSIONS_DIR": self.root, "MAX_JOBS": str(jobs)}
-            build = asyncio.create_task(self._interpreter.call("build", extension, log=output, **variables))
+            build = asyncio.create_task(self._interpreter.call(tasks.build, extension, log=output, **variables))
             try:
                 pause = FIRST_PROGRESS
                 while not (await asyncio.wait([build], timeout=pause))[0]:

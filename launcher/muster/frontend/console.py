@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from muster.job.logs import prefix_lines
+from muster.job.logs import Interleaver
 from muster.system.pipes import Valve, Writer, write_all
 
 _MUSTER = -1
@@ -17,23 +17,10 @@ class Screen:
     def __init__(self, fd: int, valve: Valve, on_error: Callable[[OSError], object]) -> None:
         self.fd, self.on_error = fd, on_error
         self.writer = Writer(self._write, valve)
-        self.is_terminal = os.isatty(fd)
-        self.open_line: int | None = None  # the rank whose unfinished line was written last
-        self.in_bar = False
-        self.broken_off: set[int] = set()
+        self.lines = Interleaver(os.isatty(fd))
 
     def show(self, rank: int, data: bytes, prefix: bytes = b"") -> None:
-        if rank in self.broken_off:  # we have ended its line for it
-            self.broken_off.remove(rank)
-            if not (data := data.removeprefix(b"\n")):
-                return
-        redraws = self.is_terminal and self.in_bar and data.startswith(b"\r")
-        if self.open_line is not None and self.open_line != rank and not redraws:
-            self.writer.write(b"\n")
-            self.broken_off.add(self.open_line)
-        self.writer.write(prefix_lines(prefix, data, at_start=self.open_line != rank) if prefix else data)
-        self.open_line = None if data.endswith(b"\n") else rank
-        self.in_bar = self.open_line is not None and b"\r" in data
+        self.writer.write(self.lines.add(rank, data, prefix))
 
     def _write(self, data: bytes) -> None:
         try:
@@ -43,6 +30,8 @@ class Screen:
 
 
 class Console:
+    """Our stdout and stderr. Neither ever blocks us, and only the loss of stdout's reader ends the job."""
+
     def __init__(self, stdout: int, label: bool, on_closed: Callable[[], None], in_loop: Callable[..., object]) -> None:
         """`in_loop` runs a function in the event loop's thread."""
         self.label, self.on_closed = label, on_closed

@@ -3,124 +3,176 @@
 import asyncio
 import collections
 import os
-import signal
-import sys
-import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
-from muster.control.coordinator import HEARTBEAT
+from muster.control.restarts import Decision
+from muster.errors import MusterError
+from muster.frontend import driver_state as d
 from muster.frontend import process
 from muster.frontend.frontend import Frontend
 from muster.job.launch import Launch
 from muster.protocol import messages as m
+from muster.protocol.endings import Outcome
 from muster.protocol.transport import LAUNCH_VARIABLE, Decoder, Transport, pack_launch
+from muster.system import debug
+from muster.system.timers import Alarm
 from muster.system.waiting import cancel
-from muster.words import beneath, fate, fold_texts
+from muster.words import fate
 
-_TIMEOUT = 35  # longer than the coordinator's, whose account of a silent node comes first
-_FOLD = 0.2  # hosts that fail alike mostly do so together
-_LOST = 1.0
-_LINGER = 5.0  # for a transport to end by itself, so that Slurm's accounts get the agents' own codes
 _MAX_VARIABLE = 100_000
 
 
-class Connection:
-    """The driver's end of one way to agents: an ssh to one, or an srun to all."""
+class Starter(Protocol):
+    """What the driver needs of a backend."""
 
-    def __init__(self, driver: "Driver", nodes: range, send: Callable[[bytes], object], hang_up: Callable[[], object]):
-        self.driver, self.nodes, self._send, self._hang_up = driver, nodes, send, hang_up
-        self.words: collections.deque[str] = collections.deque(maxlen=12)  # the transport's own
-        self.decoders = {stream: Decoder(driver.hear, driver.output, self._on_noise) for stream in (1, 2)}
-        self.open, self.hung_up = True, False
-        self.on_word: Callable[[Connection, str], None] | None = None
+    transport: Transport
+
+    def run(self, driver: "Driver") -> Coroutine[Any, Any, None]: ...
+
+
+class Connection:
+    """The driver's end of one transport: an ssh to one agent, or an srun to all. Its backend feeds it and ends it."""
+
+    def __init__(
+        self, driver: "Driver", nodes: range, write: Callable[[bytes], object], close: Callable[[], object]
+    ) -> None:
+        self._driver, self.nodes, self._write, self._close = driver, nodes, write, close
+        self._stderr_tail: collections.deque[str] = collections.deque(maxlen=12)
+        self._decoders = {stream: Decoder(driver.hear, driver.output, self._on_own_line) for stream in (1, 2)}
+        self._is_open = True
+        self.on_own_line: Callable[[Connection, str], None] | None = None  # for what the transport itself prints
+
+    @property
+    def stderr_tail(self) -> str:
+        return "\n".join(self._stderr_tail)
+
+    def feed(self, stream: int, data: bytes) -> None:
+        self._decoders[stream].feed(data)
 
     def send(self, data: bytes) -> None:
-        if self.open and not self.hung_up:
-            self._send(data)
+        if self._is_open:
+            self._write(data)
 
     def hang_up(self) -> None:
-        self.hung_up = True
-        self._hang_up()
+        self._is_open = False
+        self._close()
 
-    def end(self, how: str) -> None:
-        """The transport is gone; `how` reads like "ssh exited with code 255"."""
-        self.open = False
-        self.driver.lose(self, self.nodes, how)
+    def end(self, summary: str, code: int | None, delay: float = 0) -> None:
+        """The transport is gone. `code` is that of the process that `summary` speaks of, if one ended.
 
-    def _on_noise(self, word: str) -> None:
-        if word.strip("-="):  # Open MPI rules off its messages
-            self.words.append(word[:500])
-        if self.on_word:
-            self.on_word(self, word)
+        `delay` gives what it has printed time to arrive.
+        """
+        if delay:
+            self._driver.loop.call_later(delay, self.end, summary, code)
+            return
+        self._is_open = False
+        for node in self.nodes:
+            self._driver.handle(d.Disconnected(node, summary, code, self.stderr_tail))
+
+    def end_if_mute(self, node: int, summary: str, code: int | None, delay: float) -> None:
+        """One node's agent has ended. If it has ever spoken, it or the coordinator will say more than we could."""
+
+        def check() -> None:
+            if node not in self._driver.state.greeted:
+                self._driver.handle(d.Disconnected(node, summary, code, self.stderr_tail))
+
+        self._driver.loop.call_later(delay, check)
+
+    def _on_own_line(self, line: str) -> None:
+        if line.strip("-="):  # Open MPI rules off its messages
+            self._stderr_tail.append(line[:500])
+            debug.log(f"the transport to node {self.nodes[0]} says", line[:500])
+        if self.on_own_line:
+            self.on_own_line(self, line)
 
 
 class Driver:
-    def __init__(self, launch: Launch, transport: Transport, frontend: Frontend) -> None:
-        self.launch, self.transport, self.frontend = launch, transport, frontend
-        self.loop = asyncio.get_running_loop()
-        self.valve = frontend.valve
-        self.names = launch.rendezvous.names
-        self.packed = pack_launch(launch, transport)
-        self.lines: list[Connection] = []
-        self.missed = dict.fromkeys(range(len(self.names)), 0)  # beats, for each node that has not ended
-        self.greeted: set[int] = set()
-        self.meet: m.CoordinatorAddress | None = None
-        self.started = False
-        self.verdict: m.Finished | None = None  # the coordinator's
-        self.troubles: dict[int, m.Finished] = {}  # of nodes that ended by themselves, or were lost
-        self.over = asyncio.Event()
-        self.born = self.heard_at = time.monotonic()
-        frontend.connected = [0.0] * len(self.names)
-        frontend.request = self.request
+    """The shell around a DriverState: its transports and its clock."""
 
-    async def run(self, start_agents: Callable[["Driver"], Coroutine[Any, Any, None]]) -> m.Finished:
-        transports = asyncio.create_task(start_agents(self))
-        transports.add_done_callback(lambda _: self.over.set())
-        beating = asyncio.create_task(self._beat())
+    def __init__(self, launch: Launch, backend: Starter, frontend: Frontend) -> None:
+        self.backend, self.frontend, self.valve = backend, frontend, frontend.valve
+        self.loop = asyncio.get_running_loop()
+        self.alarm = Alarm(self._on_alarm)
+        self.processes = process.Processes(self.valve)
+        self._begin(launch)
+
+    def _begin(self, launch: Launch) -> None:
+        """For each time that the agents are started."""
+        self.launch, self.born = launch, self.loop.time()
+        self.state = d.DriverState(launch, self.backend.transport.name, self.born)
+        self.packed = pack_launch(launch, self.backend.transport)
+        self.connections: list[Connection] = []
+        self.is_over = asyncio.Event()
+        self.alarm.set(self.state.deadline)
+
+    async def run(self) -> Outcome:
+        delay = 0.0
         try:
-            await self.over.wait()
-            if self.verdict and self.started:
-                # mpirun drops the output that it still holds when its last task ends, so node 0 stays
-                # until we hang up. If a node was lost, it is among those that we wait for.
-                is_abrupt = self.verdict.node_lost or self.verdict.halted_by == signal.SIGKILL
-                timeout = _LOST if is_abrupt else _TIMEOUT
-                await self._linger(timeout, transports, lambda: any(map(self._is_sound, self.missed)))
-                for line in self.lines:
-                    self.lose(line, line.nodes, "its last output did not arrive")
-            for line in self.lines:
-                line.hang_up()  # this ends an agent that never joined
-            await self._linger(_LINGER, transports, lambda: any(map(self._may_speak, self.lines)))
+            while True:
+                await self._run_agents_once(delay)
+                outcome, (decision, delay) = self.state.outcome, self.state.relaunch()
+                debug.log(f"driver, after the agents have ended: {decision.name}", outcome)
+                if decision is Decision.END:
+                    return outcome
+                outcome = replace(outcome, restarts=outcome.restarts + 1)
+                self.frontend.post(m.Restarting(outcome, self.launch.spec.supervision.max_restarts, is_free=False))
+                if delay:
+                    self.say(f"waiting {delay:g} s, in case {self.state.names[0]} is only cut off and still runs ranks")
+                self._begin(replace(self.launch, restarts=outcome.restarts))
+        except MusterError as error:
+            return replace(Outcome.of_error(error, os.uname().nodename), restarts=self.launch.restarts)
         finally:
-            await cancel(beating, transports)
+            self.processes.close()
+
+    async def _run_agents_once(self, delay: float) -> None:
+        async def run_backend() -> None:
+            try:
+                await asyncio.sleep(delay)
+                await self.backend.run(self)
+            finally:
+                self.handle(d.TransportsEnded())
+
+        transports = asyncio.create_task(run_backend())
+        try:
+            await self.is_over.wait()
+        finally:
+            await cancel(transports)
         if not transports.cancelled():
             transports.result()
-        return self._outcome()
 
-    def connect(self, nodes: range, send: Callable[[bytes], object], hang_up: Callable[[], object]) -> Connection:
-        self.lines.append(line := Connection(self, nodes, send, hang_up))
-        if self.transport.reaches_all:
-            send(self.packed + (m.encode(self.meet) if self.meet else b""))
-        return line
+    def request(self, message: m.Message) -> None:
+        """From the frontend."""
+        self.handle(d.FromUser(message))
+
+    # For backends.
+
+    def connect(self, nodes: range, write: Callable[[bytes], object], close: Callable[[], object]) -> Connection:
+        """`write` and `close` are those of the agents' stdin."""
+        self.connections.append(connection := Connection(self, nodes, write, close))
+        if self.backend.transport.reaches_all:
+            write(self.packed)
+        self.handle(d.Connected(nodes))
+        return connection
 
     async def run_agents(
         self,
         nodes: range,
         command: list[str],
         env: Mapping[str, str] | None = None,
-        on_word: Callable[[Connection, str], None] | None = None,
+        on_own_line: Callable[[Connection, str], None] | None = None,
     ) -> None:
         """Run a command whose stdin and stdout lead to those agents."""
         theirs, ours = os.pipe()
         pipe = await process.open_pipe(ours)
-        line = self.connect(nodes, pipe.write, pipe.close)
-        line.on_word = on_word
+        connection = self.connect(nodes, pipe.write, pipe.close)
+        connection.on_own_line = on_own_line
         try:
-            code = await process.run(command, theirs, line.decoders[1].feed, line.decoders[2].feed, self.valve, env)
+            code = await self.processes.run(command, theirs, connection.feed, env)
         finally:
             pipe.close()
-        line.end(f"{os.path.basename(command[0])} {fate(code)}")
+        connection.end(f"{os.path.basename(command[0])} {fate(code)}", code)
 
     def launch_variables(self) -> dict[str, str]:
         """The Launch, for a transport on which only node 0 has stdin."""
@@ -128,125 +180,53 @@ class Driver:
         starts = range(0, len(text), _MAX_VARIABLE)
         return {f"{LAUNCH_VARIABLE}{n:03}": text[at : at + _MAX_VARIABLE] for n, at in enumerate(starts)}
 
-    def request(self, message: m.Message) -> None:
-        if isinstance(message, m.Halt) and (not self.started or 0 not in self.missed):
-            if not self.started or message.signal == signal.SIGKILL:  # no rank is there to be gentle with
-                self.verdict = self.verdict or m.Finished(message.code, message.text, halted_by=message.signal)
-                self.over.set()
-        elif 0 in self.missed:
-            self._send(message, [line for line in self.lines if 0 in line.nodes])
+    def rename(self, node: int, name: str) -> None:
+        """For a backend that learns only now where an agent runs."""
+        self.state.names[node] = name
+
+    def say(self, text: str) -> None:
+        self.frontend.post(m.Notice(text))
+
+    # For connections.
 
     def hear(self, node: int, message: m.Message) -> None:
-        if node not in self.missed:
-            return
-        self.missed[node] = 0
-        if node not in self.greeted:
-            self.greeted.add(node)
-            self.frontend.connected[node] = time.monotonic() - self.born
-        match message:
-            case m.CoordinatorAddress():
-                self.meet = message
-                self._send(message, self.lines)
-            case m.Finished() if message.host and not self.over.is_set():
-                self._on_trouble(node, message)
-            case m.Finished() if message.host:  # because we have hung up
-                del self.missed[node]
-            case m.Finished():
-                del self.missed[node]
-                self.verdict = self.verdict or message
-                self.over.set()
-            case _:
-                self.started |= isinstance(message, m.Planned)
-                self.frontend.post(message)
+        if node in self.state.silences:  # else it is noise that looks like a frame
+            if node not in self.state.greeted:
+                self.frontend.agent_delays[node] = self.loop.time() - self.born
+            self.handle(d.FromNode(node, message))
 
     def output(self, rank: int, stream: int, data: bytes) -> None:
-        self.heard_at, self.started = time.monotonic(), True
+        self.handle(d.Output())
         self.frontend.output(rank, stream, data)
 
-    def lose(self, line: Connection, nodes: range, how: str) -> None:
-        for node in nodes:
-            if node in self.missed and not line.hung_up and (node in self.greeted or not self.over.is_set()):
-                words = beneath(line.words)
-                started = node in self.greeted
-                text = f"{how}." if started else f"muster did not start there: {how}."
-                cure = "" if started else f"\n{_cure(how + words)}"
-                self._on_trouble(node, m.Finished(1, text + words + cure, node_lost=started))
+    def handle(self, event: d.Event) -> None:
+        if not (
+            isinstance(event, (d.Output, d.NotListening))
+            or (isinstance(event, d.FromNode) and m.is_routine(event.message))
+        ):
+            debug.log(f"driver, in {self.state.phase.name}", event)
+        self._act(self.state.receive(event, self.loop.time()))
 
-    def _on_trouble(self, node: int, finished: m.Finished) -> None:
-        del self.missed[node]
-        self.troubles[node] = finished
-        if self.over.is_set():
-            return
-        if 0 in self.missed and len(self.missed) >= self.launch.rendezvous.size[0]:  # an elastic job goes on
-            self.frontend.post(m.Notice(f"{self.names[node]}: {self.troubles.pop(node).text}"))
-        elif not self.missed:
-            self.over.set()
-        elif len(self.troubles) == 1:
-            self.loop.call_later(_FOLD, self._give_up)
+    def _on_alarm(self) -> None:
+        if self.valve.behind:
+            self.handle(d.NotListening())
+        self._act(self.state.tick(self.loop.time()))
 
-    def _give_up(self) -> None:
-        if not self.started:
-            self.over.set()
-        elif not self.verdict:  # without node 0, the others stop by themselves
-            self.request(m.Halt(int(signal.SIGTERM), 1))
-
-    def _outcome(self) -> m.Finished:
-        # That the others then lost node 0 is no news, if we know what became of it.
-        troubles = {
-            node: trouble
-            for node, trouble in self.troubles.items()
-            if not (trouble.host and trouble.node_lost and 0 in self.troubles)
-        }
-        outcome = self.verdict or next(iter(troubles.values()), m.Finished(1, "the agents ended without a word."))
-        if not troubles:
-            return outcome
-        told = fold_texts([(self.names[node], trouble.text) for node, trouble in sorted(troubles.items())])
-        text = "\n".join(filter(None, [self.verdict.text if self.verdict else "", told]))
-        lost = any(trouble.node_lost for trouble in troubles.values())
-        restarts = max(outcome.restarts, self.launch.restarts)
-        return replace(outcome, text=text, restarts=restarts, node_lost=lost and outcome.code != 0)
-
-    async def _linger(
-        self, silence: float, transports: "asyncio.Task[None]", more_may_come: Callable[[], bool]
-    ) -> None:
-        """Take the last output, for as long as it flows."""
-        self.heard_at = time.monotonic()
-        while not transports.done() and more_may_come() and time.monotonic() - self.heard_at < silence:
-            await asyncio.sleep(0.005)
-            if self.valve.behind:
-                self.heard_at = time.monotonic()
-
-    def _may_speak(self, line: Connection) -> bool:
-        return line.open and any(map(self._is_sound, line.nodes))
-
-    def _is_sound(self, node: int) -> bool:
-        return node in self.greeted and node not in self.troubles
-
-    def _send(self, message: m.Message, lines: list[Connection]) -> None:
-        data = m.encode(message)
-        for line in lines:
-            line.send(data)
-
-    async def _beat(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT)
-            self._send(m.Heartbeat(), self.lines)
-            if self.valve.behind:  # we are not reading, so they cannot be heard
-                continue
-            for line in self.lines:
-                for node in filter(self.missed.__contains__, line.nodes):
-                    self.missed[node] += 1
-                    # For a node that never came, we speak a beat before the coordinator: we know more.
-                    limit, lead = (_TIMEOUT, 0) if node in self.greeted else (self.launch.join_timeout, 1)
-                    if (self.missed[node] + lead) * HEARTBEAT >= limit:
-                        self.lose(line, range(node, node + 1), f"no answer within {limit:g} s")
-
-
-def _cure(words: str) -> str:
-    if "No module named" in words:
-        return f"Install muster there, for {sys.executable}."
-    if "code 127" in words or "No such file" in words:
-        return f"Every node needs {sys.executable}, with muster installed: use a shared folder, or the same path."
-    if words.startswith("ssh") or "no answer" in words:
-        return "Check that `ssh HOST true` works without a prompt; --join-timeout allows a slow host more time."
-    return "The lines above are its own words."
+    def _act(self, actions: list[d.Action]) -> None:
+        for action in actions:
+            if isinstance(action, d.HangUp) or not m.is_routine(action.message):
+                debug.log(f"driver, in {self.state.phase.name}, does", action)
+            match action:
+                case d.Show(message):
+                    self.frontend.post(message)
+                case d.Send(message, node):
+                    data = m.encode(message)
+                    for connection in self.connections:
+                        if node is None or node in connection.nodes:
+                            connection.send(data)
+                case d.HangUp():
+                    for connection in self.connections:
+                        connection.hang_up()
+        self.alarm.set(self.state.deadline)
+        if self.state.phase is d.Phase.OVER:
+            self.is_over.set()

@@ -8,99 +8,139 @@ import signal
 import time
 from collections.abc import Callable
 
+from muster.control.restarts import NOBODYS_FAULT
 from muster.frontend.console import Console
 from muster.frontend.control_socket import ControlSocket
 from muster.job.launch import Launch
 from muster.protocol import messages as m
+from muster.protocol.endings import Outcome, Reason
 from muster.protocol.signals import watch_signals
-from muster.protocol.transport import RESULT
+from muster.protocol.transport import RESULT, parse_result
 from muster.records.recorder import Recorder
+from muster.system import debug
+from muster.system.secrets import Redactor
 from muster.system.waiting import in_thread
-from muster.words import fold_texts
+from muster.words import exit_status, fold_texts
 
-_FOLD = 0.3  # how long a node's notice waits for the same from the others
+_SAME_NOTICE = 0.3  # how long a node's notice waits for the same from the others
+_SUSPEND_DELAY = 0.1  # for the request to leave, before we stop
 
 
 class Frontend:
+    """Faces the user: shows output and messages, keeps the record, and turns signals and stdin into requests."""
+
     is_remote = False
 
-    def __init__(self, launch: Launch, backend: str, stdout: int, on_finish: Callable[[m.Finished], None]) -> None:
-        self.launch, self.backend, self.on_finish = launch, backend, on_finish
-        self.results: dict[int, bytes] = {}
+    def __init__(self, launch: Launch, stdout: int, redactor: Redactor) -> None:
+        self.launch, self.redactor, self.is_quiet = launch, redactor, launch.spec.console.quiet
         self.loop = asyncio.get_running_loop()
-        self.console = Console(stdout, launch.spec.label, self._on_reader_gone, self.loop.call_soon_threadsafe)
+        self.console = Console(stdout, launch.spec.console.label, self._on_reader_gone, self.loop.call_soon_threadsafe)
         self.valve = self.console.valve
-        self.connected: list[float] = []  # how long each node's agent took to start
-        self.notices: list[tuple[str, str]] = []
-        self.control_socket: ControlSocket | None = None
-        self.recorder: Recorder | None = None
-        self.reading = self.halted = self.over = False
-        self.request: Callable[[m.Message], None] = lambda _: None
+        self.agent_delays: dict[int, float] = {}  # by node rank: how long after the command a driver heard from it
+        self._results: dict[int, dict[int, bytes]] = {}  # by attempt and rank
+        self._notices: list[tuple[str, str]] = []
+        self._control_socket: ControlSocket | None = None
+        self._recorder: Recorder | None = None
+        self._is_reading = self._is_over = False
 
-    async def open(self, pass_on: Callable[[int], None]) -> None:
-        watch_signals(self.launch.spec, self._halt, pass_on)
-        if self.launch.rendezvous.size[1] == 1 or self.launch.origin:  # we speak for every node
-            self.loop.add_signal_handler(signal.SIGTSTP, self._suspend, pass_on)
+    @property
+    def results(self) -> dict[int, bytes]:
+        """What the ranks of muster.launch left in the last attempt."""
+        return self._results[max(self._results)] if self._results else {}
+
+    async def open(self, request: Callable[[m.Message], None]) -> None:
+        """`request` is `Agent.request` or `Driver.request`."""
+        self._request = request
+        watch_signals(self.launch.spec.supervision, self._stop, lambda number: request(m.Signal(number)))
+        self.loop.add_signal_handler(signal.SIGTSTP, self._suspend)
+        early_lines = debug.send_to(lambda line: self.post(m.DebugLine(line)))
         if self.launch.spec.record:
-            self.control_socket = ControlSocket(self._on_control_request)
-            await self.control_socket.open()
-            self.recorder = Recorder(self.launch, self.backend, self.control_socket.contact)
+            self._control_socket = ControlSocket(self._on_control_request)
+            self._recorder = Recorder(self.launch, self._control_socket.contact, self.redactor)
+            for line in early_lines:
+                self._recorder.debug(line)
+            await self._control_socket.open()
 
     def output(self, rank: int, stream: int, data: bytes) -> None:
         if stream == RESULT:
-            self.results[rank] = data
+            attempt, result = parse_result(data)
+            self._results.setdefault(attempt, {})[rank] = result
+            self._results.pop(attempt - 1, None)
             return
         self.console.output(rank, stream, data)
-        if self.recorder:
-            self.recorder.output(rank, stream, data)
+        if self._recorder:
+            self._recorder.output(rank, stream, data)
 
     def post(self, message: m.Message) -> None:
         match message:
-            case m.Notice(text) if "\n" not in text and self.launch.spec.quiet:
+            case m.Notice() if self.is_quiet and not message.is_warning:
                 pass
-            case m.Notice(text, host) if host and self.launch.rendezvous.size[1] > 1:
-                self.notices.append((host, text))
-                self.loop.call_later(_FOLD, self._say_notices)
+            case m.Notice(text, host) if host and self.launch.rendezvous.nnodes.max > 1:
+                self._notices.append((host, text))
+                self.loop.call_later(_SAME_NOTICE, self._say_notices)
             case m.Notice(text):
-                self._say_notices()
-                self.console.say(text)
-            case m.Planned() if self.recorder:
-                self.recorder.planned(message, self.connected)
-            case m.Ended() if self.recorder:
-                self.recorder.ended(message)
-            case m.Stacks() if self.control_socket:
-                self.control_socket.tell(message)
-            case m.WantInput() if not self.reading:
-                self.reading = True
+                self._say(text)
+            case m.Restarting(outcome) if not (self.is_quiet and outcome.reason in NOBODYS_FAULT):
+                from muster.frontend.verdict import describe_restart
+
+                self._say(describe_restart(message))
+            case m.Silent():
+                from muster.frontend.verdict import describe_silence
+
+                self._say(describe_silence(message))
+            case m.AttemptStarted() if self._recorder:
+                self._recorder.attempt_started(message, self.agent_delays)
+            case m.AttemptEnded() if self._recorder:
+                self._recorder.attempt_ended(message, self.verdict(message.outcome))
+            case m.Stacks() if self._control_socket:
+                self._control_socket.tell(message)
+            case m.DebugLine(text):
+                self.console.say(text := self.redactor.text(text))
+                if self._recorder:
+                    self._recorder.debug(text)
+            case m.WantInput() if not self._is_reading:
+                self._is_reading = True
                 signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # a job in the background is not to be stopped
                 in_thread(_read_stdin).add_done_callback(self._on_input)
 
-    async def close(self, finished: m.Finished, speak: bool = True) -> None:
+    def verdict(self, outcome: Outcome) -> str:
+        if outcome.reason is Reason.SUCCEEDED and not (outcome.other_nodes or outcome.notes):
+            return ""  # which spares the import
+        from muster.frontend.verdict import describe
+
+        return describe(outcome, name_hosts=self.launch.rendezvous.nnodes.max > 1 or bool(self.launch.driven))
+
+    async def close(self, outcome: Outcome, show_verdict: bool) -> None:
         """The cause comes last, after all that the ranks wrote."""
-        self.over = True
-        self.on_finish(finished)
-        if self.recorder:
-            self.recorder.finish(finished)
-        if self.control_socket:
-            self.control_socket.tell(finished)
+        debug.log("the job has ended", outcome)
+        debug.send_to(lambda line: None)
+        self._is_over = True
+        verdict = self.verdict(outcome)
+        if self._recorder:
+            self._recorder.finish(outcome, verdict)
+        if self._control_socket:
+            self._control_socket.tell(m.JobEnded(Outcome(outcome.reason, outcome.code)))
         self._say_notices()
         await self.console.drain()
-        if finished.text and speak:
-            self.console.say(finished.text)
+        if verdict and show_verdict:
+            self.console.say(verdict)
             await self.console.drain()
 
-    def _say_notices(self) -> None:
-        if self.notices:
-            self.console.say(fold_texts(self.notices))
-            self.notices.clear()
+    def _say(self, text: str) -> None:
+        self._say_notices()
+        self.console.say(text)
 
-    def _halt(self, halt: m.Halt) -> None:
-        self.halted = True
-        self.request(halt)
+    def _say_notices(self) -> None:
+        if self._notices:
+            self.console.say(fold_texts(self._notices))
+            self._notices.clear()
+
+    def _stop(self, request: m.StopJob) -> None:
+        self._request(request)
         # A reader that takes nothing must not keep us from ending when told to.
-        at_once = self.over or halt.signal == signal.SIGKILL
-        self.loop.call_later(0.5 if at_once else self.launch.spec.grace + 2, self._abandon_output)
-        if halt.signal == signal.SIGINT:
+        at_once = self._is_over or request.signal == signal.SIGKILL
+        self.loop.call_later(0.5 if at_once else self.launch.spec.supervision.grace + 2, self._abandon_output)
+        if request.signal == signal.SIGINT:
             self.loop.call_later(1, self._mention_second_interrupt)
 
     def _abandon_output(self) -> None:
@@ -108,31 +148,31 @@ class Frontend:
         self.loop.call_later(1, self._abandon_output)
 
     def _mention_second_interrupt(self) -> None:
-        if not self.over:
+        if not self._is_over:
             self.console.say("waiting for the ranks to end; Ctrl-C again kills them")
 
     def _on_control_request(self, message: m.Message) -> None:
-        if isinstance(message, m.Halt):
-            self._halt(message)
+        if isinstance(message, m.StopJob):
+            self._stop(message)
         else:
-            self.request(message)
+            self._request(message)
 
     def _on_reader_gone(self) -> None:
-        self.request(m.Halt(int(signal.SIGTERM), 128 + signal.SIGPIPE))
+        self._request(m.StopJob(Outcome(Reason.OUTPUT_CLOSED, exit_status(-signal.SIGPIPE)), int(signal.SIGTERM)))
 
     def _on_input(self, read: "asyncio.Future[bytes]") -> None:
-        self.reading = False
-        self.request(m.Input(binascii.b2a_base64(read.result(), newline=False).decode()))
+        self._is_reading = False
+        self._request(m.Input(binascii.b2a_base64(read.result(), newline=False).decode()))
 
-    def _suspend(self, pass_on: Callable[[int], None]) -> None:
+    def _suspend(self) -> None:
         """Ctrl-Z. The ranks are in sessions of their own, where the terminal cannot reach them."""
 
         def sleep() -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
-            pass_on(int(signal.SIGCONT))
+            self._request(m.Resume())
 
-        pass_on(int(signal.SIGSTOP))
-        self.loop.call_later(0.1, sleep)
+        self._request(m.Suspend())
+        self.loop.call_later(_SUSPEND_DELAY, sleep)
 
 
 def _read_stdin() -> bytes:

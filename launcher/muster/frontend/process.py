@@ -4,12 +4,20 @@ import asyncio
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from muster.errors import MusterError
 from muster.forkserver import tree
+from muster.protocol.signals import PASSED_ON
+from muster.system import debug
 from muster.system.pipes import Reader, Valve
 from muster.system.waiting import in_thread
+
+_WATCHDOG = os.path.join(os.path.dirname(__file__), "watchdog.py")
+_TERM_TIMEOUT = 3
 
 
 async def open_pipe(fd: int) -> asyncio.WriteTransport:
@@ -18,49 +26,79 @@ async def open_pipe(fd: int) -> asyncio.WriteTransport:
     return transport
 
 
-async def run(
-    command: list[str],
-    stdin: int,
-    on_stdout: Callable[[bytes], None],
-    on_stderr: Callable[[bytes], None],
-    valve: Valve,
-    env: Mapping[str, str] | None = None,
-) -> int:
-    """Closes `stdin`. The command gets a session of its own, since srun and mpirun answer a signal with KILL."""
-    (out, their_out), (err, their_err), driver = os.pipe(), os.pipe(), os.getpid()
-    readers = [Reader(out, on_stdout, valve), Reader(err, on_stderr, valve)]
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=their_out,
-            stderr=their_err,
-            env=env,
-            start_new_session=True,
-            preexec_fn=lambda: _tie_to(driver),
-        )
-    except OSError as error:
-        raise MusterError(f"cannot run {command[0]}: {error.strerror}. Install it, or use another --backend.") from None
-    finally:
-        for fd in (stdin, their_out, their_err):
-            os.close(fd)
-    ended = in_thread(process.wait)
-    try:
-        return await asyncio.shield(ended)
-    finally:
-        if not ended.done():
-            family = [each.pid for each in tree.descendants(process.pid)]
-            tree.send_signal([process.pid], signal.SIGTERM)
-            tree.send_signal([process.pid], signal.SIGCONT)
-            await asyncio.wait([ended], timeout=3)
-            process.kill()
-            tree.send_signal(family, signal.SIGKILL)
-        for reader in readers:
-            reader.close()
+class Processes:
+    """The transports of one driver. None outlives it, even if it is killed: watchdog.py sees to that."""
+
+    def __init__(self, valve: Valve) -> None:
+        self._valve = valve
+        self._watchdog: subprocess.Popen[bytes] | None = None
+
+    async def run(
+        self,
+        command: list[str],
+        stdin: int,
+        receive: Callable[[int, bytes], None],
+        env: Mapping[str, str] | None = None,
+    ) -> int:
+        """Closes `stdin`. `receive` gets a stream's number and its data."""
+        debug.log("running", command[0])
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        readers = [Reader(out, partial(receive, 1), self._valve), Reader(err, partial(receive, 2), self._valve)]
+        try:
+            # In a session of its own, since srun and mpirun answer a signal with KILL.
+            with _ignoring_warnings():
+                process = subprocess.Popen(
+                    command, stdin=stdin, stdout=their_out, stderr=their_err, env=env, start_new_session=True
+                )
+        except OSError as error:
+            raise MusterError(
+                f"cannot run {command[0]}: {error.strerror}. Install it, or use another --backend."
+            ) from None
+        finally:
+            for fd in (stdin, their_out, their_err):
+                os.close(fd)
+        ended = in_thread(process.wait)
+        try:
+            self._tell_watchdog(process.pid)
+            return await asyncio.shield(ended)
+        finally:
+            if not ended.done():
+                family = [each.pid for each in tree.descendants(process.pid)]
+                tree.send_signal([process.pid], signal.SIGTERM)
+                tree.send_signal([process.pid], signal.SIGCONT)
+                await asyncio.wait([ended], timeout=_TERM_TIMEOUT)
+                process.kill()
+                tree.send_signal(family, signal.SIGKILL)
+            self._tell_watchdog(-process.pid)
+            for reader in readers:
+                reader.close()
+
+    def close(self) -> None:
+        if watchdog := self._watchdog:
+            with watchdog:
+                watchdog.kill()
+
+    def _tell_watchdog(self, signed_pid: int) -> None:
+        if not self._watchdog:
+            command, nowhere = [sys.executable, "-I", "-S", _WATCHDOG], subprocess.DEVNULL
+            with _ignoring_warnings():
+                self._watchdog = subprocess.Popen(
+                    command, bufsize=0, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+                )
+            assert self._watchdog.stdin
+            os.set_blocking(self._watchdog.stdin.fileno(), False)
+        assert self._watchdog.stdin
+        with suppress(OSError):  # without it, a transport still ends when its agents miss us
+            self._watchdog.stdin.write(b"%d\n" % signed_pid)
 
 
-def _tie_to(driver: int) -> None:
-    tree.die_with(driver, signal.SIGTERM)
-    # Slurm's warning of the time limit is for the ranks. ssh would die of it, and srun would repeat it.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+@contextmanager
+def _ignoring_warnings() -> Iterator[None]:
+    """A child keeps ignoring these. Slurm's warning of the time limit is for the ranks, and ssh would die of it."""
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in PASSED_ON}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+            signal.siginterrupt(number, False)  # as asyncio had it

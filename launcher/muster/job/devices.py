@@ -2,11 +2,9 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from muster.errors import MusterError
-from muster.job.hosts import Host
-from muster.job.spec import JobSpec
 from muster.system import files, nvidia
 
 # The innermost comes first: HIP's list counts within ROCr's.
@@ -27,7 +25,7 @@ def granted(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     return VARIABLES[0], []
 
 
-def narrow(positions: list[int], environ: Mapping[str, str]) -> dict[str, str]:
+def narrow(positions: Sequence[int], environ: Mapping[str, str]) -> dict[str, str]:
     """The variable that leaves only those of the granted devices in sight."""
     variable, entries = granted(environ)
     if not entries and variable not in environ:  # no accelerator: the slots are only numbers
@@ -40,16 +38,15 @@ def narrow(positions: list[int], environ: Mapping[str, str]) -> dict[str, str]:
     return {variable: ",".join(entries[position] for position in positions) if entries else environ[variable]}
 
 
-def count_slots(spec: JobSpec, host: Host | None, environ: Mapping[str, str]) -> int:
-    if known := spec.slots_on(host):
-        return known
+def count_ranks(nproc_per_node: int | str | None, environ: Mapping[str, str]) -> int:
+    """What gpu, xpu, cpu, auto, or no word at all, comes to on this node."""
     cpus = len(os.sched_getaffinity(0))
-    if spec.nproc == "cpu":
+    if nproc_per_node == "cpu":
         return cpus
     gpus = len(granted(environ)[1])
-    if not gpus and spec.nproc in ("gpu", "xpu"):
-        raise MusterError(f"--nproc-per-node is {spec.nproc}, but no GPU is visible. Give a number, or cpu.")
-    return gpus or (cpus if spec.nproc == "auto" else 1)
+    if not gpus and nproc_per_node in ("gpu", "xpu"):
+        raise MusterError(f"--nproc-per-node is {nproc_per_node}, but no GPU is visible. Give a number, or cpu.")
+    return gpus or (cpus if nproc_per_node == "auto" else 1)
 
 
 def _amd() -> int:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import string
 import subprocess
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
@@ -12,6 +14,10 @@ from muster.words import beneath
 
 # A folder on PATH that holds this file stays ahead of the job's own environment.
 SHIM_MARK = ".muster-shims"
+# Holds the values of --env for a queued job, as JSON, since others may read its command line.
+SUBMITTED = "MUSTER_SUBMITTED"
+# Set where muster has started itself again inside the profile's wrapper.
+WRAPPED = "MUSTER_WRAPPED"
 
 # What a job needs of the driver's environment on another host...
 _TRAVELS = (
@@ -22,7 +28,10 @@ _TRAVELS = (
     r"|DEEPSPEED|CUDA|CUDNN|CUBLAS|NVTE|NVSHMEM|TRITON|ROCM|HIP|HSA|MIOPEN|OMP|KMP|WANDB|MUSTER|MPI4PY|MPICH)_.*"
 )
 # ...except what is true of one host, or one job, only.
-_HOST_BOUND = r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID|MUSTER_(?:JOB_ID|HEARTBEAT)"
+_HOST_BOUND = (
+    r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID"
+    r"|MUSTER_(?:JOB_ID|SCHEDULER_JOB|HEARTBEAT|SUBMITTED|WRAPPED)"
+)
 # The identity of an MPI task. Ranks that share one task must not each take it for their own.
 _OF_THE_TASK = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MVP_COMM_WORLD_", "MPI_LOCAL")
 
@@ -41,16 +50,24 @@ def without_task(environ: Mapping[str, str]) -> dict[str, str]:
 
 def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """What was inherited, then the set-up lines, then the user's variables, then the job's own `bin`."""
-    environ = _after_setup(spec.setup, inherited) if spec.setup else dict(inherited)
-    for name, template in spec.env_templates.items():
-        if (root := re.fullmatch(r"\$\{?(\w+)\}?/[^:]*", template)) and not environ.get(root[1]):
+    asked = spec.environment
+    environ = _after_setup(asked.setup, inherited) if asked.setup else dict(inherited)
+    for name, template in asked.env_templates.items():
+        known = environ | dict(asked.env)
+        if (
+            (root := re.fullmatch(r"\$\{?(\w+)\}?/[^:]*", template))
+            and not known.get(root[1])
+            and name not in asked.env
+        ):
             raise MusterError(
                 f"{name} is to be a path under ${root[1]}, which is not set. "
                 f"Set that, or correct {spec.sources.get(f'env {name}', 'the path')}."
             )
-        environ[name] = expand(template, environ)
-    environ.update(spec.env, PWD=spec.cwd, MUSTER_JOB_ID=spec.id)
-    if own_bin := _own_bin(which(spec.python, environ)):
+        environ[name] = expand(template, known)
+    environ.update(asked.env, PWD=spec.program.cwd)
+    for name in (SUBMITTED, WRAPPED):  # they were for us, and would mislead a muster that a rank starts
+        environ.pop(name, None)
+    if own_bin := _own_bin(which(spec.program.python, environ)):
         folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if folder != own_bin]
         shims = [folder for folder in folders if os.path.exists(os.path.join(folder, SHIM_MARK))]
         environ["PATH"] = ":".join([*shims, own_bin, *(folder for folder in folders if folder not in shims)])
@@ -59,11 +76,7 @@ def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
 
 def expand(template: str, environ: Mapping[str, str]) -> str:
     """`$NAME` and `${NAME}` as a shell reads them, `$$` as a dollar, and nothing else."""
-    return re.sub(
-        r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\}|\$)",
-        lambda match: environ.get(match[1] or match[2], "") if match[1] or match[2] else "$",
-        template,
-    )
+    return string.Template(template).safe_substitute(defaultdict(str, environ))
 
 
 def _own_bin(python: str | None) -> str | None:
@@ -75,7 +88,7 @@ def _own_bin(python: str | None) -> str | None:
     return None
 
 
-def _after_setup(lines: list[str], environ: Mapping[str, str]) -> dict[str, str]:
+def _after_setup(lines: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """Run the lines in a login shell, where `module` is defined, and take the variables that they leave."""
     import tempfile
 
@@ -90,6 +103,6 @@ def _after_setup(lines: list[str], environ: Mapping[str, str]) -> dict[str, str]
         err.seek(0)
         _, reached_end, table = out.read().partition(b"\0\0")
         if code or not reached_end:
-            words = beneath(err.read().splitlines()[-10:])
-            raise MusterError(f"the set-up lines ended with code {code}.{words}\nCorrect them and run again.")
+            stderr_tail = beneath(err.read().splitlines()[-10:])
+            raise MusterError(f"the set-up lines ended with code {code}.{stderr_tail}\nCorrect them and run again.")
     return dict(entry.split("=", 1) for entry in os.fsdecode(table).split("\0") if "=" in entry)

@@ -1,7 +1,8 @@
 """Which JIT extensions a job asks for."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from muster.errors import MusterError
@@ -14,11 +15,11 @@ _SWITCHES = ("with_cuda", "is_python_module")
 _KEYS = ("name", "callable", *_LISTS, *_SWITCHES)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Extensions:
     enabled: bool = True  # --no-prebuild clears it
-    ops: list[str] = field(default_factory=list)  # --prebuild
-    declared: list[dict[str, Any]] = field(default_factory=list)  # what parse_declared returns
+    ops: Sequence[str] = ()  # --prebuild
+    declared: Sequence[dict[str, Any]] = ()  # what parse_declared returns
 
 
 def parse_declared(tables: list[dict[str, Any]], folder: str) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from muster.errors import MusterError
 from muster.system.textfile import read_lines
@@ -21,12 +21,11 @@ _ENTRY = re.compile(
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 
-@dataclass
-class Host:
+class Host(NamedTuple):
     name: str
     slots: int | None = None  # None: as many as the node has GPUs
     user: str | None = None
-    devices: list[int] | None = None  # positions among the node's granted GPUs; None is all
+    devices: tuple[int, ...] | None = None  # positions among the node's granted GPUs; None is all
 
     @property
     def target(self) -> str:
@@ -75,9 +74,10 @@ def merge(hosts: Iterable[Host]) -> list[Host]:
     """One entry a host, in order of first mention. A repeat adds its slots, or one."""
     merged: dict[str, Host] = {}
     for host in hosts:
-        first = merged.setdefault(host.name.lower(), host)
-        if first is not host:
-            first.slots = (first.slots or 1) + (host.slots or 1)
+        if first := merged.get(key := host.name.lower()):
+            merged[key] = first._replace(slots=(first.slots or 1) + (host.slots or 1))
+        else:
+            merged[key] = host
     return list(merged.values())
 
 
@@ -128,10 +128,9 @@ def _parse_line(line: str, room: int) -> list[Host]:
         if not equals or key not in ("slots", "max_slots"):  # max_slots is Open MPI's, and no concern of ours
             raise MusterError(f"cannot read {line[:200]!r}. Write `host slots=N`, `host:N` or `host`.")
         if key == "slots":
-            for host in hosts:
-                if host.slots is not None:
-                    raise MusterError(f"{line[:200]!r} gives the slots twice. Keep one count.")
-                host.slots = _slots(value)
+            if any(host.slots is not None for host in hosts):
+                raise MusterError(f"{line[:200]!r} gives the slots twice. Keep one count.")
+            hosts = [host._replace(slots=_slots(value)) for host in hosts]
     return hosts
 
 

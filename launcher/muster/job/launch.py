@@ -1,52 +1,129 @@
-"""What an agent is told when it starts. It travels by the backend's own transport, never on the channel."""
+"""The Launch: what muster has decided for a JobSpec. Agents get it by the transport, never by the channel."""
 
 import os
-from dataclasses import dataclass, field
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from muster.job.spec import JobSpec
+from muster.job.hosts import Host
+from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
 
+JOIN_TIMEOUT = 60.0  # where a program starts the nodes
 
-@dataclass
+
+def make_id(seed: bytes | None = None) -> str:
+    """It begins with a letter, so that a scheduler's job number is never taken for the start of one."""
+    return f"{zlib.crc32(seed or os.urandom(8)) | 0xC0000000:08x}"
+
+
+@dataclass(frozen=True)
 class Rendezvous:
-    """One agent's place in the job, and how it finds the others. The defaults make a job of one node."""
+    """One agent's place in the job, and how it finds the coordinator. The defaults make a job of one node."""
 
     key: str = field(default_factory=lambda: os.urandom(16).hex())
-    size: tuple[int, int] = (1, 1)  # how many agents, at least and at most
-    index: int | None = 0  # None takes the next place
-    leads: bool | None = True  # None: if it can take the port
-    addresses: list[str] = field(default_factory=list)  # the leader's; with none, the driver will say
-    ports: list[int] = field(default_factory=list)  # the first free one is used; with none, any
-    names: list[str] = field(default_factory=list)  # the agents' hosts, where they are known
+    nnodes: NodeRange = ONE_NODE  # it counts agents: one for each node, or for each rank where a task is a rank
+    node_rank: int | None = 0  # None takes the next place
+    is_host: bool | None = True  # whether it holds the coordinator. None: if it owns the address, and gets the port
+    addresses: Sequence[str] = ()  # the coordinator's; with none, the driver will say
+    ports: Sequence[int] = ()  # the first free one is used; with none, any
+    names: Sequence[str] = ()  # the agents' hosts, where they are known
     by_hand: bool = False  # the user starts each node, and reads each node's output apart
-    local: tuple[int, int] | None = None  # where a task is a rank: its index and the count on its node
-    slots: int | None = None  # fixed by the launcher that started the task
-
-
-@dataclass
-class Launch:
-    spec: JobSpec
-    rendezvous: Rendezvous
-    environ: dict[str, str] = field(default_factory=dict)  # on top of the node's own
-    origin: str = ""  # the driver's host
-    origin_devices: dict[str, str] = field(default_factory=dict)  # what was granted there
-    terminals: dict[int, tuple[int, int]] = field(default_factory=dict)  # columns and lines, by stream
-    folder: str | None = None  # where each node has its own copy: the working folder, from the agent's
-    own_python: bool = False  # the agent's interpreter is the job's, wherever it is on that node
-    restarts: int = 0  # already spent
-    signals_everyone: bool = False  # the scheduler signals every process of a job, ranks included
-    exits_with_code: bool = False  # for the scheduler's accounts; ssh and mpirun would only complain
+    master_port: int | None = None  # of the store; None is a free one
+    join_timeout: float = JOIN_TIMEOUT
 
     @property
-    def join_timeout(self) -> float:
-        return self.spec.join_timeout or (600 if self.rendezvous.by_hand else 60)
+    def takes_newcomers(self) -> bool:
+        """Whether a node may join a job that has begun."""
+        return self.node_rank is None or self.nnodes.is_elastic
+
+    @property
+    def loopback_hint(self) -> str:
+        """Several nodes on one host may well meet on loopback, so this is said and not refused."""
+        if not (self.by_hand and self.addresses and is_loopback(self.addresses[0])):
+            return ""
+        return (
+            f"\n  {self.addresses[0]} is a loopback address, so only nodes on this host can meet there."
+            "\n  If the nodes are on several hosts, give them all node 0's name or address."
+        )
 
 
-def loopback_hint(rendezvous: Rendezvous) -> str:
-    """Several nodes on one host may well meet on loopback, so this is said and not refused."""
-    if not (rendezvous.by_hand and rendezvous.addresses and is_loopback(rendezvous.addresses[0])):
-        return ""
-    return (
-        f"\n  {rendezvous.addresses[0]} is a loopback address, so only nodes on this host can meet there."
-        "\n  If the nodes are on several hosts, give them all node 0's name or address."
-    )
+class LocalTask(NamedTuple):
+    """Where each rank is a task with an agent of its own: this one's place among those of its node."""
+
+    local_rank: int
+    local_world_size: int
+
+
+@dataclass(frozen=True)
+class Driven:
+    """What the agents of a driven job must know of their driver."""
+
+    host: str
+    environ: Mapping[str, str]  # goes on top of each node's own
+    devices: Mapping[str, str]  # the variables that say what was granted on the driver's host
+    agent_per_rank: bool = False
+    folder: str | None = None  # where each node has its own copy: the working folder, from the agent's
+    own_python: bool = False  # the agent's interpreter is the job's, wherever it is on that node
+    exits_with_code: bool = False  # for the scheduler's accounts; ssh and mpirun would only complain
+    replaces_nodes: bool = False  # after the loss of a node, the backend can start all agents again
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: JobSpec
+    job_id: str = field(default_factory=make_id)
+    backend: str = "local"  # one of BACKENDS; or joined, srun or mpirun, where others start the agents
+    reason: str | None = None  # for the backend, where muster chose by itself
+    warnings: Sequence[str] = ()
+    rendezvous: Rendezvous = field(default_factory=Rendezvous)
+    driven: Driven | None = None  # None: this process is itself an agent
+    hosts: Sequence[Host] = ()  # one for each agent, where they are known
+    nproc_per_node: int | str | None = None  # for each agent; None goes by its host's slots, or its GPUs
+    task_per_rank: bool = False  # the script uses MPI
+    local_task: LocalTask | None = None
+    signals_everyone: bool = False  # the scheduler signals every process of a job, ranks included
+    terminals: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # columns and lines, by stream
+    restarts: int = 0  # already spent
+    debug: bool = False
+
+    @property
+    def cold(self) -> bool:
+        return self.spec.warm_start.cold or self.task_per_rank  # one rank to a fork server gains nothing
+
+    @property
+    def outlives_nodes(self) -> bool:
+        """Whether the job may start again after losing a node, whose ranks must then be dead for certain."""
+        can_replace = self.rendezvous.node_rank is None or bool(self.driven and self.driven.replaces_nodes)
+        return self.rendezvous.nnodes.is_elastic or (can_replace and self.spec.supervision.max_restarts > 0)
+
+    @property
+    def own_host(self) -> Host | None:
+        node_rank = self.rendezvous.node_rank
+        return self.hosts[node_rank] if node_rank is not None and node_rank < len(self.hosts) else None
+
+    def with_warning(self, text: str) -> "Launch":
+        return replace(self, warnings=[*self.warnings, text])
+
+    def nproc_on(self, host: Host | None) -> int | None:
+        """How many ranks the host's agent gets, where that takes no counting of its devices."""
+        if isinstance(self.nproc_per_node, int):
+            return self.nproc_per_node
+        if self.nproc_per_node or not host:
+            return None
+        return len(host.devices) if host.devices else host.slots
+
+    def for_agent(self, node_rank: int) -> "Launch":
+        """A driver sends all agents the same Launch. Each calls this, on its own host."""
+        assert self.driven
+        program, names, local_task = self.spec.program, self.rendezvous.names, None
+        if self.driven.folder:
+            program = replace(program, cwd=os.path.abspath(self.driven.folder))
+        if self.driven.own_python:
+            program = replace(program, python=sys.executable)
+        if self.driven.agent_per_rank:
+            local_task = LocalTask(names[:node_rank].count(names[node_rank]), names.count(names[node_rank]))
+        rendezvous = replace(self.rendezvous, node_rank=node_rank, is_host=node_rank == 0)
+        return replace(self, spec=replace(self.spec, program=program), rendezvous=rendezvous, local_task=local_task)

@@ -1,40 +1,47 @@
-"""The Plan: which ranks each agent runs in one attempt."""
+"""Which ranks each agent runs in one attempt."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass
-class Offer:
+class Offer(NamedTuple):
     """What one agent brings to the job."""
 
     node: str  # agents that share a node give the same name; any others differ
-    slots: int
+    nproc_per_node: int
     role: str = "default"
 
 
 @dataclass
 class Placement:
-    """One agent's share of the plan. Its ranks count up from the three `first_` numbers."""
+    """One agent's ranks. They count up from the three `first_` numbers."""
 
-    slots: int
+    nproc_per_node: int
     first_rank: int
     world_size: int
     first_local_rank: int
-    local_size: int
+    local_world_size: int
     node_rank: int
-    nodes: int
+    nnodes: int
     first_role_rank: int
-    role_size: int
-    attempt: int = 0
-    restarts: int = 0  # attempts that a failure paid for
-    master_addr: str = ""
-    master_port: int = 0
+    role_world_size: int
 
     @property
     def ranks(self) -> range:
-        return range(self.first_rank, self.first_rank + self.slots)
+        return range(self.first_rank, self.first_rank + self.nproc_per_node)
+
+
+@dataclass
+class Assignment:
+    """All that an agent is told for one attempt."""
+
+    placement: Placement
+    attempt: int
+    restarts: int  # attempts that a failure paid for
+    master_addr: str
+    master_port: int
 
 
 def place(offers: Sequence[Offer]) -> list[Placement]:
@@ -44,21 +51,21 @@ def place(offers: Sequence[Offer]) -> list[Placement]:
     firsts, world = [], 0
     for offer in offers:
         firsts.append((world, on_node[offer.node], in_role[offer.role]))
-        world += offer.slots
-        on_node[offer.node] += offer.slots
-        in_role[offer.role] += offer.slots
+        world += offer.nproc_per_node
+        on_node[offer.node] += offer.nproc_per_node
+        in_role[offer.role] += offer.nproc_per_node
     node_ranks = {node: index for index, node in enumerate(on_node)}
     return [
         Placement(
-            slots=offer.slots,
+            nproc_per_node=offer.nproc_per_node,
             first_rank=rank,
             world_size=world,
             first_local_rank=local_rank,
-            local_size=on_node[offer.node],
+            local_world_size=on_node[offer.node],
             node_rank=node_ranks[offer.node],
-            nodes=len(on_node),
+            nnodes=len(on_node),
             first_role_rank=role_rank,
-            role_size=in_role[offer.role],
+            role_world_size=in_role[offer.role],
         )
         for offer, (rank, local_rank, role_rank) in zip(offers, firsts, strict=True)
     ]

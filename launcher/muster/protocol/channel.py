@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from muster import __version__
 from muster.protocol import messages as m
+from muster.protocol.timeouts import Silence
 
 MAX_MESSAGE = 16 << 20
 HELLO_TIMEOUT = 10.0
@@ -15,18 +16,25 @@ _MAGIC = b"muster\r\n"  # the line end makes a web server answer, and so give it
 _GREETING = _MAGIC + __version__.encode().ljust(22) + b"\r\n"
 
 
-class Stranger(Exception):
+class WrongPeer(Exception):
     """The other end is not of this job."""
 
 
-class Mismatch(Stranger):
+class WrongVersion(WrongPeer):
     """The other end has this job's key, but another muster."""
 
 
 class Channel:
+    """One end of such a connection: between an agent and the coordinator, or a command and a running job."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self.missed = 0  # beats since the last message
+        self.silence = Silence()
+        self.was_closed = False  # by the other end, in good order; else the connection broke, or carried nonsense
+        # The kernel of a suspended muster still answers these, and that of a dead host does not.
+        link = writer.get_extra_info("socket")
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     @classmethod
     async def dial(cls, address: str, port: int, key: str) -> "Channel":
@@ -36,15 +44,15 @@ class Channel:
 
     @classmethod
     async def serve(
-        cls, listener: socket.socket, key: str, attend: Callable[["Channel"], Awaitable[None]]
+        cls, listener: socket.socket, key: str, serve_one: Callable[["Channel"], Awaitable[None]]
     ) -> asyncio.Server:
-        """Has `attend` look after each connection that proves the key."""
+        """Has `serve_one` look after each connection that proves the key."""
         serving: set[asyncio.Task[None]] = set()
 
         async def greet(channel: Channel) -> None:
-            with suppress(Stranger):
+            with suppress(WrongPeer):
                 await channel._greet(key, dialled=False)
-                await attend(channel)
+                await serve_one(channel)
 
         # A task of asyncio's own making would be reported when our exit cancels it.
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -54,13 +62,13 @@ class Channel:
         return await asyncio.start_server(accept, sock=listener, limit=MAX_MESSAGE, backlog=65535)
 
     async def _greet(self, key: str, dialled: bool) -> None:
-        """Closes the connection and raises Stranger, unless the other end knows the key."""
+        """Closes the connection and raises WrongPeer, unless the other end knows the key."""
         try:
             await asyncio.wait_for(self._hello(key, dialled), HELLO_TIMEOUT)
         except BaseException as error:
             self.close()
             if isinstance(error, (OSError, EOFError, asyncio.TimeoutError)):
-                raise Stranger("something else listens there") from None
+                raise WrongPeer("something else listens there") from None
             raise
 
     async def _hello(self, key: str, dialled: bool) -> None:
@@ -76,10 +84,10 @@ class Channel:
         theirs = _MAGIC + await self._reader.readexactly(len(ours) - len(_MAGIC))
         self._writer.write(proof(dialled))
         if not hmac.compare_digest(await self._reader.readexactly(32), proof(not dialled)):
-            raise Stranger("another muster job listens there")
+            raise WrongPeer("another muster job listens there")
         if not theirs.startswith(_GREETING):
             version = theirs[len(_MAGIC) : len(_GREETING)].decode(errors="replace").strip()
-            raise Mismatch(f"it runs muster {version} and this node {__version__}")
+            raise WrongVersion(f"it runs muster {version} and this node {__version__}")
 
     @property
     def local_address(self) -> str:
@@ -98,9 +106,16 @@ class Channel:
 
     async def receive(self) -> m.Message | None:
         """None when the connection has ended, or has carried nonsense."""
-        with suppress(OSError, ValueError):
-            message = m.decode(await self._reader.readline())
-            self.missed = 0
+        try:
+            line = await self._reader.readline()
+            self.was_closed = not line
+            message = m.decode(line)
+        except BrokenPipeError:  # we wrote after it had closed
+            self.was_closed = True
+        except (OSError, ValueError):
+            pass
+        else:
+            self.silence.end()
             return message
         return None
 

@@ -1,46 +1,19 @@
 """All that frontends, agents and the coordinator say to each other, as JSON lines.
 
-None of these holds a command line, an environment or a secret.
+None of these holds a command line, an environment or the job's key.
 """
 
 import json
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass
+from enum import Enum, EnumMeta
 from typing import Any, get_args, get_origin
 
-from muster.job.plan import Placement
+from muster.job.plan import Assignment
+from muster.protocol.endings import Failure, Outcome, Stack, StackGroup
 
-# Not frozen: that would double the time to define them, which every launch pays.
-
-
-@dataclass
-class Failure:
-    """A rank that failed. A node that was lost has no rank."""
-
-    host: str
-    rank: int | None
-    code: int  # negative for a signal
-    summary: str = ""  # the exception
-    detail: str = ""  # the traceback, or the stack at a crash
-    last_words: str = ""  # the end of its stderr
-    evidence: str = ""  # what the node knows: the memory limit, how full /dev/shm is
-
-
-@dataclass
-class Stack:
-    host: str
-    rank: int
-    frames: list[str]  # of the main thread, innermost last
-    state: str = ""  # why there are none: "exited with code 0"
-    native: str = ""  # the frames beneath those, from py-spy
-
-
-@dataclass
-class Usage:
-    rank: int
-    code: int
-    cpu_seconds: float
-    peak_bytes: int
+_STACKS_PER_PAGE = 64  # the deepest stacks, with their native frames, then still fit a message
 
 
 # From an agent to the coordinator.
@@ -48,12 +21,12 @@ class Usage:
 
 @dataclass
 class Join:
-    token: str  # tells a node that has dialled itself
+    nonce: str  # tells a node that has dialled itself
     host: str
-    index: int | None  # None takes the next place
-    slots: int
-    least: int
-    most: int
+    node_rank: int | None  # None takes the next place
+    nproc_per_node: int
+    min_nodes: int
+    max_nodes: int
     role: str = "default"
     reached: str = ""  # the coordinator's address, as this node reached it
     shares_node: bool = False  # one agent of several on its node
@@ -62,8 +35,11 @@ class Join:
 @dataclass
 class Prepared:
     spans: dict[str, list[float]]  # when each stage began and ended, in seconds from the agent's start
-    problem: str = ""
-    code: int = 0
+
+
+@dataclass
+class NotPrepared:
+    failure: Failure
 
 
 @dataclass
@@ -80,12 +56,27 @@ class Done:
 
 
 @dataclass
+class Finalizing:
+    """All the node's ranks that are left are in MPI_Finalize."""
+
+    attempt: int
+
+
+@dataclass
 class Rewind:
     """The warm start was wrong for a rank. Start again, at no cost in restarts."""
 
     attempt: int
     modules: list[str] = field(default_factory=list)  # to leave out, on every node
     reason: str = ""
+
+
+@dataclass
+class Usage:
+    rank: int
+    code: int
+    cpu_seconds: float
+    peak_bytes: int
 
 
 @dataclass
@@ -97,32 +88,62 @@ class Stopped:
 
 
 @dataclass
+class Leaving:
+    """The node is out of the job, but its ranks may run for `grace` more. Its connection ends when they have."""
+
+    failure: Failure
+    grace: float
+
+
+@dataclass
 class Heartbeat:
+    """The coordinator sends each one back, which tells the agent that it was heard at that time."""
+
+    sent_at: float = 0
     progress: bool = False
 
 
 @dataclass
 class Stacks:
+    """One page of an answer to AskStacks."""
+
     stacks: list[Stack]
     building: bool = False
+    is_last: bool = True
+
+    @classmethod
+    def pages(cls, stacks: list[Stack], building: bool = False) -> Iterator["Stacks"]:
+        for at in range(0, len(stacks) or 1, _STACKS_PER_PAGE):
+            yield cls(stacks[at : at + _STACKS_PER_PAGE], building, is_last=at + _STACKS_PER_PAGE >= len(stacks))
 
 
-# Requests, from a frontend by way of its agent.
+# Requests, from a frontend by way of its agent. The coordinator passes all but the first on to the agents.
 
 
 @dataclass
-class Halt:
-    signal: int
-    code: int
-    text: str = ""
-    from_outside: bool = False  # the ranks may have had the signal already
+class StopJob:
+    """End the job with this outcome, unless a failure came first."""
+
+    outcome: Outcome
+    signal: int  # for the ranks
+    from_outside: bool = False  # they may have had it already
 
 
 @dataclass
-class Pass:
+class Signal:
     """Pass a signal on to the ranks, and carry on."""
 
-    signal: int
+    number: int
+
+
+@dataclass
+class Suspend:
+    """Ctrl-Z: the ranks stop, and so does every timeout."""
+
+
+@dataclass
+class Resume:
+    pass
 
 
 @dataclass
@@ -140,59 +161,84 @@ class AskStacks:
     native: bool = False
 
 
-# From the coordinator to the agents, and on to their frontends.
+# From the coordinator to the agents.
 
 
 @dataclass
-class Start:
-    placement: Placement
+class StartRanks:
+    assignment: Assignment
 
 
 @dataclass
-class Stop:
+class StopRanks:
     signal: int
     from_outside: bool = False
-    spare: list[int] = field(default_factory=list)  # ranks that are already on their way out
+    spared: list[int] = field(default_factory=list)  # ranks that are already on their way out
+
+
+@dataclass
+class JobEnded:
+    outcome: Outcome
+
+
+@dataclass
+class NodeEnded:
+    """One node's part is over, whatever becomes of the job."""
+
+    outcome: Outcome
+
+
+# For a frontend, to show or to record.
 
 
 @dataclass
 class Notice:
     text: str
-    host: str = ""  # set where it is true of one node; equal ones are shown once
+    host: str | None = None  # where it is true of one node; equal ones are shown once
+    is_warning: bool = False  # --quiet shows only these
 
 
 @dataclass
-class Node:
+class PlannedNode:
     host: str
     ranks: list[int]
     spans: dict[str, list[float]]
 
 
 @dataclass
-class Planned:
+class AttemptStarted:
     attempt: int
     master: str
-    nodes: list[Node]
+    nodes: list[PlannedNode]
 
 
 @dataclass
-class Ended:
-    """An attempt is over."""
-
+class AttemptEnded:
     attempt: int
-    cause: str
+    outcome: Outcome
     usage: list[Usage]
 
 
 @dataclass
-class Finished:
-    code: int
-    text: str = ""
-    restarts: int = 0
-    node_lost: bool = False
-    halted_by: int = 0  # a signal
-    rank: int | None = None  # whose failure was the cause
-    host: str = ""  # set where one node ends by itself, and not by the coordinator's word
+class Restarting:
+    """The job goes on after this ending. Its `restarts` count the one that begins now."""
+
+    outcome: Outcome
+    max_restarts: int
+    is_free: bool
+
+
+@dataclass
+class Silent:
+    """The job has shown no progress for long, and is left running."""
+
+    seconds: float
+    stacks: list[StackGroup]
+
+
+@dataclass
+class DebugLine:
+    text: str
 
 
 # Between a driver and its agents.
@@ -200,45 +246,58 @@ class Finished:
 
 @dataclass
 class CoordinatorAddress:
-    """Where node 0 listens."""
-
     addresses: list[str]
     port: int
 
 
 Message = (
-    Join | Prepared | Failed | Done | Rewind | Stopped | Heartbeat | Stacks
-    | Halt | Pass | Input | WantInput | AskStacks
-    | Start | Stop | Notice | Planned | Ended | Finished | CoordinatorAddress
+    Join | Prepared | NotPrepared | Failed | Done | Finalizing | Rewind | Stopped | Leaving | Heartbeat | Stacks
+    | StopJob | Signal | Suspend | Resume | Input | WantInput | AskStacks
+    | StartRanks | StopRanks | JobEnded | NodeEnded
+    | Notice | AttemptStarted | AttemptEnded | Restarting | Silent | DebugLine | CoordinatorAddress
 )  # fmt: skip
+Ending = JobEnded | NodeEnded
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 
+def is_routine(message: Message) -> bool:
+    """The trace leaves these out."""
+    return isinstance(message, (Heartbeat, DebugLine))
+
+
 def encode(message: Message) -> bytes:
-    return json.dumps([type(message).__name__, message], default=vars, separators=(",", ":")).encode() + b"\n"
+    return json.dumps([type(message).__name__, message], default=_plain, separators=(",", ":")).encode() + b"\n"
+
+
+def _plain(thing: Any) -> Any:
+    return thing.value if isinstance(thing, Enum) else vars(thing)
 
 
 def decode(line: bytes) -> Message:
     """Raises ValueError for anything but a well-formed message."""
     try:
         name, fields = json.loads(line)
-        message: Message = build(_KINDS[name], fields)
+        message: Message = _build(_KINDS[name], fields)
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a message: {error!r:.100}") from None
     return message
 
 
-def build(kind: Any, value: Any) -> Any:
-    """`value`, fresh from JSON, as a `kind`. Raises TypeError or KeyError if it is none."""
+def _build(kind: Any, value: Any) -> Any:
+    """`value`, fresh from JSON, as a `kind`. Raises TypeError, KeyError or ValueError if it is none."""
     if type(value) is kind or (kind is float and type(value) is int):
         return value
+    if kind == Outcome.__name__:  # in its own annotations, a class goes by its name
+        kind = Outcome
+    if isinstance(kind, EnumMeta):
+        return kind(value)
     if isinstance(kind, types.UnionType):
-        return None if value is None else build(get_args(kind)[0], value)
+        return None if value is None else _build(get_args(kind)[0], value)
     if get_origin(kind) is list and type(value) is list:
         (item_kind,) = get_args(kind)
-        return [build(item_kind, item) for item in value]
+        return [_build(item_kind, item) for item in value]
     if get_origin(kind) is dict and type(value) is dict:
-        return {key: build(get_args(kind)[1], item) for key, item in value.items()}
+        return {key: _build(get_args(kind)[1], item) for key, item in value.items()}
     if isinstance(kind, type) and is_dataclass(kind) and type(value) is dict:
-        return kind(**{key: build(kind.__annotations__[key], item) for key, item in value.items()})
+        return kind(**{key: _build(kind.__annotations__[key], item) for key, item in value.items()})
     raise TypeError(f"{value!r:.50} is no {kind}")

@@ -5,32 +5,40 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster.job.spec import JobSpec
+from muster.job.spec import Supervision
 from muster.protocol import messages as m
-from muster.words import signal_name
+from muster.protocol.endings import Outcome, Reason
+from muster.words import exit_status
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _ONE_KEYSTROKE = 0.05  # a wrapper such as `timeout` repeats the Ctrl-C that we also had from the terminal
 
 
+def watched_signals(supervision: Supervision) -> list[int]:
+    """All that muster may get on behalf of the ranks."""
+    numbers = {*supervision.stop_signals, *PASSED_ON, signal.SIGTERM, supervision.requeue_on or signal.SIGTERM}
+    return [int(number) for number in numbers]
+
+
 def watch_signals(
-    spec: JobSpec, halt: Callable[[m.Halt], None], pass_on: Callable[[int], None], where: str = ""
+    supervision: Supervision, stop: Callable[[m.StopJob], None], pass_on: Callable[[int], None], host: str | None = None
 ) -> None:
+    """`host` is ours, where the user sits at another."""
     loop = asyncio.get_running_loop()
     first_at: float | None = None
 
     def on_stop(number: int) -> None:
         nonlocal first_at
-        text = f"stopped by {signal_name(number)}{where}."
+        outcome = Outcome(Reason.SIGNALLED, exit_status(-number), signal=number, host=host)
         if first_at is None:
             first_at = time.monotonic()
-            halt(m.Halt(number, 128 + number, text, from_outside=True))
+            stop(m.StopJob(outcome, number, from_outside=True))
         elif number == signal.SIGINT and time.monotonic() - first_at > _ONE_KEYSTROKE:
-            halt(m.Halt(int(signal.SIGKILL), 128 + number, text))
+            stop(m.StopJob(outcome, int(signal.SIGKILL)))
 
     for number in PASSED_ON:
         loop.add_signal_handler(number, pass_on, int(number))
-    for stop in filter(None, [*spec.stop_signals, spec.requeue_on]):
-        if not (stop == signal.SIGHUP and signal.getsignal(stop) == signal.SIG_IGN):  # nohup
-            loop.add_signal_handler(stop, on_stop, int(stop))
+    for each in filter(None, [*supervision.stop_signals, supervision.requeue_on]):
+        if not (each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN):  # nohup
+            loop.add_signal_handler(each, on_stop, int(each))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT, and children inherit that

@@ -1,7 +1,7 @@
 """What a driver and its agents write to each other through ssh, pdsh, srun, mpirun or Ray.
 
 Upward, a frame is cut into tagged lines of text, since those tools pass on nothing else unharmed. Whatever
-has no tag is the tool's own words, or a login banner. Downward go the Launch, and then JSON lines.
+has no tag is the tool's own output, or a login banner. Downward go the Launch, and then JSON lines.
 """
 
 import binascii
@@ -9,7 +9,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from muster import __version__
 from muster.errors import MusterError
@@ -23,8 +23,10 @@ _HEAD = re.compile(rb"(\d+)([+.])")
 _MAX_NOISE = 1 << 20
 
 
-@dataclass
-class Transport:
+class Transport(NamedTuple):
+    """What the tool between a driver and its agents can carry."""
+
+    name: str
     max_line: int = 65536  # the longest line that arrives whole
     padded: bool = False  # make every line that long, for a tool that mixes chunks of a multiple of it
     stream: int = 1
@@ -46,6 +48,15 @@ def unpack_launch(line: bytes) -> tuple[Launch, Transport]:
     return launch, transport
 
 
+def result_frame(attempt: int, result: bytes) -> bytes:
+    """The data of the RESULT stream. A rank's number may mean another process in another attempt."""
+    return attempt.to_bytes(4, "big") + result
+
+
+def parse_result(data: bytes) -> tuple[int, bytes]:
+    return int.from_bytes(data[:4], "big"), data[4:]
+
+
 def message_frame(message: m.Message) -> bytes:
     return b"M" + m.encode(message)
 
@@ -61,10 +72,13 @@ def encode(node: int, frame: bytes, transport: Transport) -> bytes:
         head + (b"+" if at + room < len(frame) else b".") + binascii.b2a_base64(frame[at : at + room], newline=False)
         for at in range(0, len(frame), room)
     )
-    return b"".join(line.ljust(transport.padded * (transport.max_line - 1)) + b"\n" for line in lines)
+    width = transport.max_line - 1 if transport.padded else 0
+    return b"".join(line.ljust(width) + b"\n" for line in lines)
 
 
 class Decoder:
+    """Takes apart one stream that comes up from agents."""
+
     def __init__(
         self,
         on_message: Callable[[int, m.Message], None],
@@ -79,16 +93,16 @@ class Decoder:
         """b"" ends the stream."""
         *lines, self._rest = (self._rest[-_MAX_NOISE:] + (data or b"\n")).split(b"\n")
         for line in lines:
-            noise, _, max_line = line.partition(_TAG)
+            noise, _, tagged = line.partition(_TAG)
             if noise.strip():
                 self._on_noise(noise.decode(errors="replace").strip())
-            if head := _HEAD.match(max_line):
+            if head := _HEAD.match(tagged):
                 try:
-                    self._on_cell(int(head[1]), head[2] == b".", binascii.a2b_base64(max_line[head.end() :]))
+                    self._on_piece(int(head[1]), head[2] == b".", binascii.a2b_base64(tagged[head.end() :]))
                 except ValueError:  # its writer was killed in mid-line
                     self._pieces.pop(int(head[1]), None)
 
-    def _on_cell(self, node: int, last: bool, piece: bytes) -> None:
+    def _on_piece(self, node: int, last: bool, piece: bytes) -> None:
         self._pieces.setdefault(node, []).append(piece)
         if last:
             frame = b"".join(self._pieces.pop(node))

@@ -18,14 +18,14 @@ from muster.agent.node_setup import prepare_node
 from muster.backends.ray import tables
 from muster.backends.ray.address import PRIVATE_FOLDER
 from muster.backends.ray.connection import connected, require_ray
-from muster.errors import MusterError
+from muster.errors import MusterError, sayer
 from muster.forkserver import tree
 from muster.job import variables
-from muster.job.launch import Launch, Rendezvous
-from muster.job.spec import JobSpec
-from muster.protocol import messages as m
+from muster.job.spec import JobSpec, Program
 from muster.protocol.signals import PASSED_ON
 from muster.ray_program import daemons, program
+from muster.session.resolve import resolve
+from muster.session.run import run_job
 from muster.system.address import is_loopback, join_address
 from muster.words import counted, fate
 
@@ -38,19 +38,21 @@ class Verdict(SystemExit):
 
     def __init__(self, code: int, text: str) -> None:
         super().__init__(code)
-        self.muster_verdict = f"muster: {text}"
+        self.muster_verdict = text
 
 
 class ClusterNode:
+    """Starts Ray's processes on this node, and watches them."""
+
     def __init__(self, spec: JobSpec, folder: str) -> None:
         self.spec, self.folder, self.host = spec, folder, socket.gethostname()
         self.head = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self.leads, self.size = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
-        self.deadline = time.monotonic() + (spec.join_timeout or _TIMEOUT)
+        self.deadline = time.monotonic() + (spec.rendezvous.join_timeout or _TIMEOUT)
         self.deaths: list[str] = []
         self.serving = False
         # Ray's workers inherit our environment, and are no ranks of this job.
-        of_ranks = variables.late_names(JobSpec([]))
+        of_ranks = variables.late_names(JobSpec(Program([""])))
         for name in list(os.environ):
             if name in of_ranks or name.startswith(("TORCHELASTIC_", "ROLE_")):
                 del os.environ[name]
@@ -59,25 +61,23 @@ class ClusterNode:
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
     def lead(self) -> None:
-        text, cluster = "", join_address(*self.head)
-
-        def take(finished: m.Finished) -> None:  # the outer job is to say it, after Ray's end
-            nonlocal text
-            text, finished.text = finished.text, ""
-
-        prepare_node(Launch(program.alone(self.spec, cluster), Rendezvous()))  # a mistyped path need not wait for Ray
+        cluster = join_address(*self.head)
+        launch = resolve(program.alone(self.spec, cluster), os.environ)
+        prepare_node(launch)  # a mistyped path need not wait for Ray
         self._start(None)
         with connected(cluster):
             while (joined := len(tables.live_nodes())) < self.size:
-                self._bide(f"only {joined} of {self.size} nodes joined Ray")
-        self.spec.mention(f"Ray is up at {cluster}, on {counted(self.size, 'node')}")
-        if code := program.run_on(self.spec, cluster, take):
-            raise MusterError(text, code)
+                self._wait_a_moment(f"only {joined} of {self.size} nodes joined Ray")
+        sayer(self.spec.console.quiet)(f"Ray is up at {cluster}, on {counted(self.size, 'node')}")
+        # The outer job is to give the verdict, after Ray's end.
+        outcome, verdict, _ = run_job(launch, on_finish=program.prepare(self.spec, cluster), show_verdict=False)
+        if outcome.code:
+            raise MusterError(verdict, outcome.code)
 
     def follow(self) -> None:
         """Serve until the head is gone. If that was a failure, rank 0 says so."""
         while not (link := self._dial()):
-            self._bide(f"{self.host} cannot reach Ray's head at {join_address(*self.head)}")
+            self._wait_a_moment(f"{self.host} cannot reach Ray's head at {join_address(*self.head)}")
         self._start(link.getsockname()[0])
         self.serving = True
         while link:
@@ -94,7 +94,9 @@ class ClusterNode:
         require_ray()
         # In a session of their own, so that a signal for the program does not end them first.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), os.setsid) as starter:
-            started = starter.submit(daemons.start, self.head, own_address, self.folder, self.spec.cpus_per_node)
+            started = starter.submit(
+                daemons.start, self.head, own_address, self.folder, self.spec.resources.cpus_per_node
+            )
             if error := started.exception():
                 self.deaths.append(f"Ray did not start on {self.host}: {error}")
                 sys.exit(1)
@@ -112,7 +114,7 @@ class ClusterNode:
         except OSError:
             return None
 
-    def _bide(self, trouble: str) -> None:
+    def _wait_a_moment(self, trouble: str) -> None:
         if time.monotonic() > self.deadline:
             raise MusterError(f"{trouble} in time. Check the firewall, or raise --join-timeout.", code=1)
         time.sleep(_POLL)
@@ -122,20 +124,23 @@ def main() -> None:
     spec = pickle.loads(base64.b64decode(os.environ.pop(program.PROGRAM)))
     # Not TMPDIR: under a scheduler's long one, the paths of Ray's sockets would pass the kernel's limit.
     folder = tempfile.mkdtemp(prefix=PRIVATE_FOLDER, dir=os.environ.get("RAY_TMPDIR", "/tmp"))
-    cluster_node = ClusterNode(spec, folder)
+    node = ClusterNode(spec, folder)
     tree.adopt_orphans()
     for number in PASSED_ON:
         signal.signal(number, lambda *_: None)
-    for number in spec.stop_signals:
-        signal.signal(number, cluster_node.on_stop)
+    for number in spec.supervision.stop_signals:
+        signal.signal(number, node.on_stop)
     try:
-        cluster_node.lead() if cluster_node.leads else cluster_node.follow()
+        if node.leads:
+            node.lead()
+        else:
+            node.follow()
     except MusterError as error:
         raise Verdict(error.code, str(error)) from None
     finally:
-        for number in spec.stop_signals:
+        for number in spec.supervision.stop_signals:
             signal.signal(number, signal.SIG_IGN)
-        death = cluster_node.deaths[:1]
+        death = node.deaths[:1]
         tree.kill_descendants()
         if death:
             raise Verdict(1, f"{death[0]}\nIts logs are kept there, in {folder}/session_latest/logs.")

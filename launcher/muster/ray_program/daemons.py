@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from muster.job import devices
+from muster.schedulers import slurm
 
 # Without a place to go, not even the report that reporting is off is sent.
 _SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
@@ -25,7 +26,7 @@ def start(head: tuple[str, int], own_address: str | None, folder: str, cpus: int
     if own_address:
         settings = {"gcs_address": build_address(*head)}
     # Ray counts the whole machine, whatever share of it Slurm has granted.
-    granted = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or min(len(os.sched_getaffinity(0)), get_num_cpus())
+    granted = slurm.cpus_on_node(os.environ) or min(len(os.sched_getaffinity(0)), get_num_cpus())
     parameters = RayParams(
         node_ip_address=own_address or head[0],
         num_cpus=cpus or granted,

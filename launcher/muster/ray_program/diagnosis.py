@@ -6,6 +6,7 @@ from typing import Any
 
 from muster.backends.ray import tables
 from muster.job.spec import JobSpec
+from muster.protocol.endings import Failure
 from muster.ray_program import worker_logs
 from muster.words import indent
 
@@ -16,10 +17,10 @@ _GUESSES = re.compile(r"\s*(?:Some common causes|There are some potential root c
 
 
 def jobs_of(spec: JobSpec) -> list[Any]:
-    return [job for job in tables.jobs().values() if job.config.metadata.get(MARK) == spec.id]
+    return [job for job in tables.jobs().values() if job.config.metadata.get(MARK) == spec.job_id]
 
 
-def account(spec: JobSpec, verdict: str) -> list[str]:
+def account(spec: JobSpec, failure: Failure | None) -> list[str]:
     """The lines to put after the verdict on the program itself."""
     from ray.core.generated import common_pb2 as kinds
 
@@ -50,8 +51,13 @@ def account(spec: JobSpec, verdict: str) -> list[str]:
     _, node, worker = min(deaths, key=lambda death: death[0])
     lines = _worker_died(worker, node, failed) if worker else _node_died(node, failed)
     retries = [each.state_updates.error_info.error_message for each in failed if each.attempt_number]
-    has_restarts = any(actor.job_id == job.job_id and actor.num_restarts for actor in tables.actors())
-    if clash := _CLASH.search("\n".join([*retries, verdict * has_restarts])):
+    if failure and any(actor.job_id == job.job_id and actor.num_restarts for actor in tables.actors()):
+        retries += [
+            failure.summary,
+            failure.traceback,
+            failure.stderr_tail,
+        ]  # a restarted actor's error is raised there
+    if clash := _CLASH.search("\n".join(retries)):
         lines.append(
             f'"name {clash[1]!r} already exists" is a consequence of the retry: the dead attempt had made that '
             "placement group. Cure the death; with --clean-group for that name, a retry takes the group back."
@@ -82,7 +88,7 @@ def _worker_died(worker: Any, node: Any, failed: list[Any]) -> list[str]:
 def _node_died(node: Any, failed: list[Any]) -> list[str]:
     task = _last_task([each for each in failed if each.state_updates.node_id == node.node_id])
     return [
-        f"The first death: Ray lost {node.node_manager_hostname}{f', and {task} with it' * bool(task)}.",
+        f"The first death: Ray lost {node.node_manager_hostname}{f', and {task} with it' if task else ''}.",
         indent(f"Ray's exit detail: {node.death_info.reason_message or 'its raylet does not answer'}"),
     ]
 

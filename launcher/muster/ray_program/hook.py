@@ -9,21 +9,23 @@ import importlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from muster.backends.ray import groups
 from muster.errors import say
-from muster.job.ray import RayOptions
-from muster.job.spec import JobSpec
+from muster.job.spec import JobSpec, RayOptions
 
 _SETTINGS, _ENV_HOOK = "MUSTER_RAY_HOOK", "RAY_RUNTIME_ENV_HOOK"
 
 
 def variables(spec: JobSpec, environ: Mapping[str, str], entry: str) -> dict[str, str]:
     return {
-        _SETTINGS: json.dumps([vars(spec.ray), [*spec.env_templates, *spec.env], environ.get(_ENV_HOOK)]),
+        _SETTINGS: json.dumps(
+            [vars(spec.ray), [*spec.environment.env_templates, *spec.environment.env], environ.get(_ENV_HOOK)]
+        ),
         _ENV_HOOK: "muster_ray.hook",
         "PYTHONPATH": ":".join(filter(None, [environ.get("PYTHONPATH"), os.path.dirname(entry)])),
     }
@@ -49,8 +51,8 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
 
     def sweep() -> None:
         """Only now is the namespace known in which the program's names could clash."""
-        options.namespace = options.namespace or glob.escape(ray.get_runtime_context().namespace)
-        groups.sweep(options, None, say)
+        namespace = options.namespace or glob.escape(ray.get_runtime_context().namespace)
+        groups.sweep(replace(options, namespace=namespace), None, say)
 
     if options.clean_groups:
         worker._post_init_hooks.append(sweep)
@@ -58,7 +60,7 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _set_up(
-    globs: list[str], verbatim: dict[str, str], theirs: str | Callable[[], object] | None
+    globs: Sequence[str], verbatim: dict[str, str], theirs: str | Callable[[], object] | None
 ) -> Callable[[], None]:
     """A closure travels by value, and this one names nothing of muster's, which a worker may lack."""
 

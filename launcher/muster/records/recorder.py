@@ -3,57 +3,60 @@
 import json
 import os
 import queue
-import re
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from muster.job.allocation import scheduler_ids
+from muster import schedulers
 from muster.job.launch import Launch
 from muster.protocol import messages as m
+from muster.protocol.endings import Outcome
 from muster.records import store as records
 from muster.system import files
 from muster.system.pipes import write_all
+from muster.system.secrets import Redactor
 
-_SECRET = r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API)?KEY(?:_|$)"
 _BACKLOG = 32 << 20
 _MAX_ATTEMPTS = 100
 _PRUNE_EVERY = 600
+_FINISH_TIMEOUT = 5
 
 
 class Recorder:
-    def __init__(self, launch: Launch, backend: str, contact: dict[str, Any] | None) -> None:
-        """Where a launcher starts a frontend on each node, all keep their output and the first keeps the rest."""
+    """Where a launcher starts a frontend on each node, all keep their output, and the first keeps the rest."""
+
+    def __init__(self, launch: Launch, contact: dict[str, Any] | None, redactor: Redactor) -> None:
         spec, rendezvous = launch.spec, launch.rendezvous
-        self.folder = os.path.join(records.jobs_folder(), spec.id)
-        self.frontend, self.owns = rendezvous.index or 0, rendezvous.by_hand or not rendezvous.index
-        variables = {**os.environ, **spec.env_templates, **spec.env}
-        secrets = {value for name, value in variables.items() if len(value) >= 8 and re.search(_SECRET, name.upper())}
-        self.secrets = sorted(map(os.fsencode, secrets), key=len, reverse=True)
+        program = spec.recorded_as or spec.program
+        self.redactor = redactor
+        self.folder = os.path.join(records.jobs_folder(), launch.job_id)
+        self.owns = rendezvous.by_hand or not rendezvous.node_rank
         self.job: dict[str, Any] = {
             "format": records.FORMAT,
-            "id": spec.id,
+            "id": launch.job_id,
             "name": spec.name,
-            "known_as": scheduler_ids(os.environ),
-            "command": [self._clean(word) for word in (spec.stands_for or spec).command],
-            "kind": (spec.stands_for or spec).kind,
+            "known_as": schedulers.job_ids(os.environ),
+            "command": [redactor.text(word) for word in program.command],
+            "kind": program.kind,
             "one_of_several": rendezvous.by_hand,
-            "cwd": spec.cwd,
-            "backend": backend,
-            "hosts": [[host.user, host.name] for host in spec.hosts],
+            "cwd": spec.program.cwd,
+            "backend": launch.backend,
+            "hosts": [[host.user, host.name] for host in launch.hosts],
             "host": socket.gethostname(),
             "process": records.identity(os.getpid()),
             "contact": contact,
             "started": time.time(),
         }
         self.attempts: list[dict[str, Any]] = []
-        self.queued = self.written = self.segment = self.size = 0
+        node_rank = rendezvous.node_rank or 0
+        self.output_log = SegmentedLog(f"{self.folder}/output.{node_rank}", self._make_folder)
+        self.debug_log = SegmentedLog(f"{self.folder}/debug.{node_rank}", self._make_folder)
+        self.queued = self.written = 0
         self.dropping = False
-        self.file: int | None = None
         self.chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.thread.start()
@@ -61,19 +64,16 @@ class Recorder:
             self.chores.put(self._create)
 
     def output(self, rank: int, stream: int, data: bytes) -> None:
-        if self.queued - self.written < _BACKLOG:
-            self.dropping = False
-            self.queued += len(data)
-            self.chores.put(partial(self._append, rank, stream, data))
-        elif not self.dropping:
-            self.dropping = True
-            self.chores.put(partial(self._append, -1, 2, b""))
+        self._queue(self.output_log, rank, stream, data)
 
-    def planned(self, plan: m.Planned, connected: list[float]) -> None:
-        """`connected` says how long after the command each node's agent began."""
+    def debug(self, line: str) -> None:
+        self._queue(self.debug_log, 0, 1, f"{line}\n".encode(errors="backslashreplace"))
+
+    def attempt_started(self, plan: m.AttemptStarted, agent_delays: Mapping[int, float]) -> None:
+        """`agent_delays` says how long after the command each node's agent began."""
         nodes = []
-        for index, node in enumerate(plan.nodes):
-            begin = connected[index] if len(connected) == len(plan.nodes) else 0
+        for node_rank, node in enumerate(plan.nodes):
+            begin = agent_delays.get(node_rank, 0) if len(agent_delays) == len(plan.nodes) else 0
             spans = {stage: [round(begin + moment, 3) for moment in span] for stage, span in node.spans.items()}
             nodes.append({"host": node.host, "ranks": node.ranks, "spans": {"connect": [0, round(begin, 3)], **spans}})
         attempt = {"number": plan.attempt, "started": time.time(), "master": plan.master, "nodes": nodes}
@@ -81,30 +81,35 @@ class Recorder:
         self.job |= {"nodes": len({node.host for node in plan.nodes}), "ranks": sum(len(n.ranks) for n in plan.nodes)}
         self._save()
 
-    def ended(self, end: m.Ended) -> None:
+    def attempt_ended(self, end: m.AttemptEnded, verdict: str) -> None:
         usage = [vars(each) for each in sorted(end.usage, key=lambda each: each.rank)]
-        self.attempts[-1] = self.attempts[-1] | {"ended": time.time(), "cause": self._clean(end.cause), "usage": usage}
+        self.attempts[-1] = self.attempts[-1] | self._ending(end.outcome, verdict) | {"usage": usage}
 
-    def finish(self, finished: m.Finished) -> None:
-        self.job |= {
-            "ended": time.time(),
-            "code": finished.code,
-            "halted": bool(finished.halted_by),
-            "cause": self._clean(finished.text),
-            "restarts": finished.restarts,
-            "contact": None,
-        }
+    def finish(self, outcome: Outcome, verdict: str) -> None:
+        self.job |= self._ending(outcome, verdict)
+        self.job |= {"code": outcome.code, "halted": outcome.was_stopped, "restarts": outcome.restarts, "contact": None}
         self._save()
         self.chores.put(None)
-        self.thread.join(5)
+        self.thread.join(_FINISH_TIMEOUT)
 
-    def _clean(self, text: str) -> str:
-        return self._redact(text.encode(errors="backslashreplace")).decode()
+    def _ending(self, outcome: Outcome, verdict: str) -> dict[str, Any]:
+        ending: dict[str, Any] = {
+            "ended": time.time(),
+            "reason": outcome.reason.value,
+            "cause": self.redactor.text(verdict),
+        }
+        if root := outcome.failure:
+            ending["failure"] = {"kind": root.kind.value, "rank": root.rank, "host": root.host, "code": outcome.code}
+        return ending
 
-    def _redact(self, data: bytes) -> bytes:
-        for secret in self.secrets:
-            data = data.replace(secret, b"[secret]")
-        return data
+    def _queue(self, log: "SegmentedLog", rank: int, stream: int, data: bytes) -> None:
+        if self.queued - self.written < _BACKLOG:
+            self.dropping = False
+            self.queued += len(data)
+            self.chores.put(partial(self._append, log, rank, stream, data))
+        elif not self.dropping:
+            self.dropping = True
+            self.chores.put(partial(self._append, self.output_log, records.GAP, 2, b""))
 
     def _save(self) -> None:
         if self.owns:
@@ -139,18 +144,29 @@ class Recorder:
     def _replace(self, name: str, content: object) -> None:
         files.replace(f"{self.folder}/{name}", json.dumps(content))
 
-    def _append(self, rank: int, stream: int, data: bytes) -> None:
+    def _append(self, log: "SegmentedLog", rank: int, stream: int, data: bytes) -> None:
         self.written += len(data)
-        stem = f"{self.folder}/output.{self.frontend}"
+        log.append(rank, stream, self.redactor.data(data))
+
+
+class SegmentedLog:
+    """Pieces of text in numbered files, of which the first and the last two are kept."""
+
+    def __init__(self, stem: str, make_folder: Callable[[], None]) -> None:
+        self.stem, self.make_folder = stem, make_folder
+        self.file: int | None = None
+        self.segment = self.size = 0
+
+    def append(self, rank: int, stream: int, data: bytes) -> None:
         if self.file is not None and self.size >= records.SEGMENT:
             os.close(self.file)
             self.file, self.size, self.segment = None, 0, self.segment + 1
             if self.segment > 2:
-                os.unlink(f"{stem}.{self.segment - 2}")
+                os.unlink(f"{self.stem}.{self.segment - 2}")
         if self.file is None:
-            self._make_folder()
-            self.file = os.open(f"{stem}.{self.segment}", os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600)
-        data = self._redact(data)[-records.SEGMENT :]
+            self.make_folder()
+            self.file = os.open(f"{self.stem}.{self.segment}", os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600)
+        data = data[-records.SEGMENT :]
         try:
             write_all(self.file, frame := b"%d %d %d\n%b" % (rank, stream, len(data), data))
             self.size += len(frame)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from muster.errors import MusterError
+from muster.forkserver import tree
+from muster.system import files
 from muster.system.folders import state_home
 
 FORMAT = 1
@@ -18,6 +19,7 @@ SEGMENT = 8 << 20  # of a frontend's output, the first segment and the last two 
 MAX_AGE = 30 * 86400
 MAX_COUNT = 2000
 MAX_BYTES = 1 << 30
+GAP = -1  # in place of a rank, where output was left out
 PULSE = 60  # a running job touches its record this often
 
 
@@ -28,15 +30,16 @@ def jobs_folder() -> str:
 def identity(pid: int) -> list[Any] | None:
     """What tells this process from any other that has had, or will have, its number."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
-            state, *fields = stat.read().rpartition(b")")[2].split()
-            here = boot.read().strip() + os.readlink("/proc/self/ns/pid")
-            return None if state == b"Z" else [here, pid, int(fields[18])]
+        process = tree.Process(pid)
+        here = files.read("/proc/sys/kernel/random/boot_id") + os.readlink("/proc/self/ns/pid")
+        return None if process.ended else [here, pid, process.started]
     except OSError:
         return None
 
 
 class Record:
+    """One job's folder. Raises OSError, ValueError, KeyError or TypeError if it holds no record that we can read."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         with open(f"{folder}/job.json", "rb") as file:
@@ -60,7 +63,8 @@ class Record:
         shown = {name: value for name, value in self.job.items() if name not in ("contact", "process")}
         state = self.state()
         until = time.time() if state == "running" else self.last_seen()
-        shown["command"] = ["-m"] * (self.job["kind"] == "module") + self.job["command"]
+        if self.job["kind"] == "module":
+            shown["command"] = ["-m", *self.job["command"]]
         return shown | {"state": state, "seconds": max(0, until - self.job["started"])}
 
     def address(self) -> tuple[str, int] | None:
@@ -70,12 +74,17 @@ class Record:
             return contact["loopback"], contact["port"]
         return (self.job["host"], contact["port"]) if contact and contact["public"] else None
 
+    def pid(self) -> int | None:
+        """Of its muster, if that runs on this host."""
+        process = self.job["process"]
+        return process[1] if process and identity(process[1]) == process else None
+
     def state(self) -> str:
         if "code" in self.job:
             return "done" if not self.job["code"] else "stopped" if self.job["halted"] else "failed"
         process, ours = self.job["process"], identity(os.getpid())
         if process and ours and process[0] == ours[0]:
-            return "running" if identity(process[1]) == process else "killed"
+            return "running" if self.pid() else "killed"
         if time.time() - self.last_seen() > 10 * PULSE:
             return "killed"
         if address := self.address():
@@ -85,14 +94,14 @@ class Record:
                 return "killed" if isinstance(error, ConnectionRefusedError) else "running"
         return "running"
 
-    def output(self, offsets: dict[str, int]) -> Iterator[tuple[int, int, bytes]]:
-        """(rank, stream, data) beyond `offsets`, which it advances. Rank -1 marks a gap."""
-        segments = [re.fullmatch(r"output\.(\d+)\.(\d+)", name) for name in os.listdir(self.folder)]
-        for frontend, number in sorted((int(found[1]), int(found[2])) for found in segments if found):
-            name = f"output.{frontend}.{number}"
+    def output(self, offsets: dict[str, int], log: str = "output") -> Iterator[tuple[int, int, bytes]]:
+        """(rank, stream, data) beyond `offsets`, which it advances. `log` is output or debug."""
+        segments = [re.fullmatch(rf"{log}\.(\d+)\.(\d+)", name) for name in os.listdir(self.folder)]
+        for node_rank, number in sorted((int(found[1]), int(found[2])) for found in segments if found):
+            name = f"{log}.{node_rank}.{number}"
             with suppress(FileNotFoundError), open(f"{self.folder}/{name}", "rb") as file:
-                if number and name not in offsets and f"output.{frontend}.{number - 1}" not in offsets:
-                    yield -1, 2, b""
+                if number and name not in offsets and f"{log}.{node_rank}.{number - 1}" not in offsets:
+                    yield GAP, 2, b""
                 file.seek(offsets.setdefault(name, 0))
                 while head := re.fullmatch(rb"(-?\d+) ([12]) (\d{1,9})\n", file.readline(40)):
                     if len(data := file.read(int(head[3]))) < int(head[3]):
@@ -139,21 +148,23 @@ def running(wanted: str | None) -> list[Record]:
     return [record for record in found if record.state() == "running"] or found[-1:]
 
 
-def prune(everything: bool = False, dry_run: bool = False) -> list[str]:
-    """Remove the records past the limits, oldest first, but never a running job's. Returns their folders."""
+def prune(everything: bool = False, dry_run: bool = False) -> dict[str, str | None]:
+    """Remove the records past the limits, oldest first, but never a running job's.
+
+    Returns their folders, each with the reason why it is still there, or None.
+    """
     root, found = jobs_folder(), []
     for entry in os.scandir(root) if os.path.isdir(root) else ():
         with suppress(OSError):
             stats = [file.stat() for file in os.scandir(entry)]
             found.append((max(s.st_mtime for s in [entry.stat(), *stats]), sum(s.st_size for s in stats), entry.path))
-    removed, total = [], 0
+    errors: dict[str, str | None] = {}
+    total = 0
     for count, (changed, size, folder) in enumerate(sorted(found, reverse=True), 1):
         total += size
         if everything or count > MAX_COUNT or (total > MAX_BYTES and count > 1) or time.time() - changed > MAX_AGE:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 if Record(folder).state() == "running":
                     continue
-            removed.append(folder)
-            if not dry_run:
-                shutil.rmtree(folder, ignore_errors=True)
-    return removed
+            errors[folder] = files.remove_tree(folder, dry_run)
+    return errors

@@ -1,1 +1,1 @@
-"""Runs a JobSpec: chooses the way, and puts a frontend together with an agent or a driver."""
+"""From a JobSpec to its end: `resolve` decides how the job is launched, and `run` carries that out."""

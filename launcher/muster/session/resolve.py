@@ -1,124 +1,123 @@
-"""Chooses how a job's agents come to run. docs/reference.md gives the order."""
+"""Decides how a job is launched. docs/reference.md gives the order of the choices."""
 
-from __future__ import annotations
+from collections.abc import Mapping
+from dataclasses import replace
 
-import importlib
-import os
-import shutil
-import socket
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from muster.backends import mpi_use
-from muster.errors import MusterError, say
-from muster.job.allocation import RAY_JOB, granted_hosts, slurm_groups
-from muster.job.launch import Launch, Rendezvous
-from muster.job.spec import JobSpec
-from muster.job.task import Task, this_task
+from muster import backends, schedulers
+from muster.errors import MusterError
+from muster.job.launch import JOIN_TIMEOUT, Launch, Rendezvous, make_id
+from muster.job.spec import ONE_NODE, JobSpec
+from muster.schedulers import slurm
+from muster.schedulers.ray import JOB_CONFIG
 from muster.session import by_hand, tasks
+from muster.session.mpi_use import wants_task_per_rank
+from muster.system import address, debug
+from muster.system.files import which
 
-if TYPE_CHECKING:
-    from muster.backends.base import Backend
-
-
-@dataclass
-class Way:
-    """Either this process takes a rendezvous in the job, or it drives a backend."""
-
-    name: str
-    reason: str = ""  # given where muster chose by itself
-    rendezvous: Rendezvous | None = None
-    backend: Backend | None = None
-
-    def make_launch(self, spec: JobSpec) -> Launch:
-        if self.backend:
-            return self.backend.make_launch()
-        assert self.rendezvous
-        return Launch(spec, self.rendezvous, signals_everyone="SLURM_JOB_ID" in os.environ)
+_TASK_BACKENDS = ("slurm", "mpi")
 
 
-def choose(spec: JobSpec) -> Way:
-    """Starts nothing, but fills in those parts of the spec that follow from the way."""
-    allows_tasks = spec.backend in ("auto", "slurm", "mpi")
-    if spec.task_per_rank and not allows_tasks:
-        raise MusterError(f"the {spec.backend} backend cannot make MPI tasks. Use --backend mpi or slurm.")
-    task = this_task(os.environ) if allows_tasks else None
-    # One task alone may still drive: it is how a container or a wrapper gets started.
-    if task and task.size != 1 and (way := _among_tasks(spec, task)):
-        return way
-    if spec.backend not in ("auto", "local"):
-        return _driven(spec, spec.backend)
-    if spec.backend == "auto" and (way := _find_backend(spec, in_task=bool(task))):
-        return way
-    return _on_this_host(spec)
+def resolve(spec: JobSpec, environ: Mapping[str, str]) -> Launch:
+    """What was asked for, and the variables around us, make the Launch. Nothing is started, and nothing is changed."""
+    scheduler = schedulers.current(environ)
+    launch = Launch(
+        spec,
+        job_id=spec.job_id or make_id(),
+        rendezvous=Rendezvous(master_port=spec.rendezvous.master_port),
+        hosts=spec.resources.hosts,
+        nproc_per_node=spec.resources.nproc_per_node,
+        task_per_rank=bool(spec.ranks.task_per_rank),
+        signals_everyone=bool(scheduler and scheduler.signals_everyone),
+        debug=debug.is_asked_for(environ),
+    )
+    launch = _choose(launch, environ)
+    if launch.task_per_rank and spec.supervision.max_restarts:
+        raise MusterError("an MPI task can start MPI only once, so it cannot restart. Leave out --max-restarts.")
+    return launch
 
 
-def _among_tasks(spec: JobSpec, task: Task) -> Way | None:
-    if not tasks.belongs(spec, task):
-        if task.rank == 0 and spec.nnodes == (1, 1):
-            say("--nnodes is 1, so each task runs a job of its own. For one job, give the number of nodes.")
-        return None
-    mpi_use.detect(spec)
-    rendezvous = tasks.find_rendezvous(spec, task)
-    name = "srun" if task.launcher == "srun" else "mpirun"
-    return Way(name, f"it has started {rendezvous.size[1]} tasks" * (task.rank == 0), rendezvous)
-
-
-def _find_backend(spec: JobSpec, in_task: bool) -> Way | None:
-    environ, is_own_dialect = os.environ, spec.dialect == "run"
-    most = spec.nnodes[1] if spec.nnodes else 1
-    # A peer's command for one node stays on it. So does a command that a rank of ours has started.
-    spreads, in_rank = is_own_dialect or most > 1, "MUSTER_JOB_ID" in environ
-    slurm_nodes = {name for group in slurm_groups(environ) for name in group}
-    may_srun = bool(slurm_nodes) and spreads and not in_task and not in_rank
-    if spec.node_rank is not None:
-        if may_srun and spec.node_rank == 0 and most > 1:
-            spec.join_timeout = spec.join_timeout or 60
-            say(
-                f"this starts node 0 of {most} only. Unless something else starts the others, "
-                "leave out the node rank, and muster starts them all; or put srun in front."
+def _choose(launch: Launch, environ: Mapping[str, str]) -> Launch:
+    spec, backend = launch.spec, launch.spec.resources.backend
+    allows_tasks = backend in ("auto", *_TASK_BACKENDS)
+    if launch.task_per_rank and not allows_tasks:
+        raise MusterError(f"the {backend} backend cannot make MPI tasks. Use --backend mpi or slurm.")
+    task = schedulers.this_task(environ) if allows_tasks else None
+    # A single task is no job yet. It is how srun starts a container, in which muster may go on to start the nodes.
+    if task and task.world_size != 1:
+        if tasks.make_up_the_job(spec, task):
+            return tasks.resolve(replace(launch, task_per_rank=wants_task_per_rank(spec, environ)), task, environ)
+        if task.rank == 0 and spec.resources.nnodes == ONE_NODE:
+            launch = launch.with_warning(
+                "--nnodes is 1, so each task runs a job of its own. For one job, give the number of nodes."
             )
-        return None
-    if may_srun and not (spec.endpoint and is_own_dialect) and not spec.ray.address:
-        if slurm_nodes.issuperset(host.name for host in spec.hosts) and shutil.which("srun"):
-            spec.endpoint = None
-            return _driven(spec, "slurm", f"this is Slurm job {environ.get('SLURM_JOB_ID')}")
-    if spec.endpoint:
-        return None
-    if spreads and not spec.hosts and (spec.ray.address or RAY_JOB in environ):
-        return _driven(spec, "ray", "--ray-address was given" if spec.ray.address else "this is a Ray job")
-    if is_own_dialect and not in_task:
-        mpi_use.detect(spec, thorough=False)
-        if spec.task_per_rank and (shutil.which("mpirun") or "task-per-rank" in spec.sources):
-            return _driven(spec, "mpi", "each rank is to be an MPI task")
-        hosts, source = ([], "") if spec.hosts or slurm_nodes else granted_hosts(environ)
-        if len(hosts) > 1 and not in_rank:
-            return _driven(spec, "mpi", f"{source} has several nodes")
-    if spec.hosts and (spec.ssh_args or not _is_here(spec)):
-        return _driven(spec, "ssh", "hosts were named")
-    return None
+    if spec.resources.names_a_backend:
+        return _driven(launch, environ, backend)
+    if backend == "local":
+        return _on_this_host(launch, environ)
+    return _choose_unasked(launch, environ, in_task=bool(task))
 
 
-def _on_this_host(spec: JobSpec) -> Way:
-    several = spec.nnodes and spec.nnodes[0] > 1
-    is_node_0 = several and spec.dialect == "torchrun" and spec.backend == "auto"  # by torchrun's defaults
-    if spec.node_rank is not None or spec.endpoint or is_node_0:
-        return Way("joined", rendezvous=by_hand.find_rendezvous(spec))
-    if spec.hosts and not _is_here(spec):
+def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -> Launch:
+    spec, asked, hosts = launch.spec, launch.spec.rendezvous, launch.spec.resources.hosts
+    most, takes_every_node = (spec.resources.nnodes or ONE_NODE).max, spec.dialect.takes_every_node
+    # torchrun's or deepspeed's command for one node stays on it. So does a command that a rank of ours has started.
+    spreads, in_rank = takes_every_node or most > 1, bool(schedulers.enclosing_job(environ))
+    slurm_nodes = {host.name for host in slurm.hosts(environ)}
+    may_srun = bool(slurm_nodes) and spreads and not in_task and not in_rank
+    if asked.node_rank is not None:
+        launch = _on_this_host(launch, environ)
+        return _alone_in_allocation(launch) if may_srun and asked.node_rank == 0 and most > 1 else launch
+    if may_srun and not (asked.rdzv_endpoint and takes_every_node) and not spec.ray.address:
+        if slurm_nodes.issuperset(host.name for host in hosts) and which("srun", environ):
+            return _driven(launch, environ, "slurm", f"this is Slurm job {slurm.job_id(environ)}")
+    if asked.rdzv_endpoint:
+        return _on_this_host(launch, environ)
+    if spreads and not hosts and (spec.ray.address or JOB_CONFIG in environ):
+        return _driven(launch, environ, "ray", "--ray-address was given" if spec.ray.address else "this is a Ray job")
+    if takes_every_node and not in_task:
+        launch = replace(launch, task_per_rank=wants_task_per_rank(spec, environ, thorough=False))
+        if spec.ranks.task_per_rank or (launch.task_per_rank and which("mpirun", environ)):
+            return _driven(launch, environ, "mpi", "each rank is to be an MPI task")
+        granted, source = ([], "") if hosts or slurm_nodes else schedulers.granted_hosts(environ)
+        if len(granted) > 1 and not in_rank:
+            return _driven(launch, environ, "mpi", f"{source} has several nodes")
+    if hosts and (spec.launcher.ssh_args or not _names_only_this_host(spec)):
+        return _driven(launch, environ, "ssh", "hosts were named")
+    return _on_this_host(launch, environ)
+
+
+def _alone_in_allocation(launch: Launch) -> Launch:
+    """The other nodes are most likely never started, and the allocation costs money meanwhile."""
+    timeout = launch.spec.rendezvous.join_timeout or JOIN_TIMEOUT
+    return replace(launch, rendezvous=replace(launch.rendezvous, join_timeout=timeout)).with_warning(
+        f"this starts node 0 of {launch.rendezvous.nnodes.max} only. Unless something else starts the others, "
+        "leave out the node rank, and muster starts them all; or put srun in front."
+    )
+
+
+def _on_this_host(launch: Launch, environ: Mapping[str, str]) -> Launch:
+    spec, asked = launch.spec, launch.spec.rendezvous
+    least, is_auto = (spec.resources.nnodes or ONE_NODE).min, spec.resources.backend == "auto"
+    if asked.node_rank is not None or asked.rdzv_endpoint or (least > 1 and is_auto and spec.dialect.waits_as_node_0):
+        return by_hand.resolve(launch, environ)
+    if spec.resources.hosts and not _names_only_this_host(spec):
         raise MusterError("the local backend runs on this host only. Leave out the hosts, or the backend.")
-    if spec.nnodes and several:
+    if least > 1:
         raise MusterError(
-            f"--nnodes is {spec.nnodes[0]}, but only this host is known. Give --hosts or --hostfile, "
+            f"--nnodes is {least}, but only this host is known. Give --hosts or --hostfile, "
             "or start muster on each node with --node-rank and --master-addr."
         )
-    return Way("local", "no other host was named or granted" * (spec.backend == "auto"), Rendezvous())
+    if spec.program.call and spec.environment.wrapper:  # a command would start itself again in there
+        return _driven(launch, environ, "local")
+    return replace(launch, reason="no other host was named or granted" if is_auto else None)
 
 
-def _driven(spec: JobSpec, name: str, reason: str = "") -> Way:
-    """A backend is the class of that name in the module of that name."""
-    backend = getattr(importlib.import_module(f"muster.backends.{name}"), name.capitalize())
-    return Way(name, reason, backend=backend(spec))
+def _driven(launch: Launch, environ: Mapping[str, str], backend: str, reason: str | None = None) -> Launch:
+    task_per_rank = launch.task_per_rank or (backend in _TASK_BACKENDS and wants_task_per_rank(launch.spec, environ))
+    launch = replace(launch, backend=backend, reason=reason, task_per_rank=task_per_rank)
+    return backends.named(backend).resolve(launch, environ)
 
 
-def _is_here(spec: JobSpec) -> bool:
-    return len(spec.hosts) == 1 and spec.hosts[0].target in ("localhost", "127.0.0.1", socket.gethostname())
+def _names_only_this_host(spec: JobSpec) -> bool:
+    hosts = spec.resources.hosts
+    return len(hosts) == 1 and address.is_own_name(hosts[0].target)

@@ -1,4 +1,4 @@
-"""Runs a job to its end."""
+"""Runs a Launch to its end."""
 
 import asyncio
 import gc
@@ -6,97 +6,115 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from muster.errors import MusterError, say
+from muster import __version__, backends, schedulers
+from muster.errors import say
 from muster.frontend.console import terminals
 from muster.frontend.frontend import Frontend
 from muster.job.launch import Launch
-from muster.job.spec import JobSpec
 from muster.protocol import messages as m
-from muster.session import tasks
-from muster.session.resolve import Way, choose
-from muster.system.bootstrap import python_calling
+from muster.protocol.endings import Outcome, Reason
+from muster.schedulers import mpi
+from muster.system import debug
 from muster.system.limits import allow_many_files
+from muster.system.secrets import Redactor
 
-OnFinish = Callable[[m.Finished], None]
+if TYPE_CHECKING:
+    from muster.backends.base import Backend
+
+OnFinish = Callable[[Outcome], Outcome]
 
 
-def run(spec: JobSpec, stdout: int = 1, on_finish: OnFinish = lambda _: None) -> int:
-    """Returns the exit code. The ranks' stdout goes to the descriptor `stdout`.
+class Result(NamedTuple):
+    outcome: Outcome
+    verdict: str
+    answers: dict[int, bytes]  # what the ranks of muster.launch left
 
-    `on_finish` may change the last lines before they are shown and recorded.
-    """
+
+def run_job(
+    launch: Launch, stdout: int = 1, on_finish: OnFinish = lambda outcome: outcome, show_verdict: bool = True
+) -> Result:
+    """The ranks' stdout goes to the descriptor `stdout`. `on_finish` may add to the outcome before it is shown."""
+    spec = launch.spec
     for fd in (0, 1, 2):  # a closed one would be taken by the next file that we open
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    way = choose(spec)
-    if way.rendezvous and spec.wrapper and not os.environ.pop("MUSTER_WRAPPED", ""):
-        _enter_wrapper(spec)
-    if way.reason and not spec.quiet and (way.backend or spec.dialect == "run"):
-        say(f"job {spec.id}, backend {way.name}: {way.reason}")
-    return attend(spec, way, stdout, on_finish)[0].code
+    redactor = Redactor(os.environ, spec.environment.env_templates, spec.environment.env)
+    if launch.debug:
+        debug.enable(redactor)
+        _trace(launch)
+    backend = backends.named(launch.backend)(launch, os.environ) if launch.driven else None
+    _announce(launch)
 
-
-def attend(
-    spec: JobSpec, way: Way, stdout: int = 1, on_finish: OnFinish = lambda _: None
-) -> tuple[m.Finished, dict[int, bytes]]:
-    """How the job ended, and what the ranks of muster.launch returned."""
-
-    async def with_frontend(launch: Launch) -> tuple[m.Finished, dict[int, bytes]]:
-        frontend = Frontend(launch, way.name, stdout, on_finish)
-        return await (
-            _run_driven(launch, way, frontend) if way.backend else _run_joined(launch, frontend)
-        ), frontend.results
+    async def run(launch: Launch) -> Result:
+        frontend = Frontend(launch, stdout, redactor)
+        if backend:
+            outcome = on_finish(await _run_driven(launch, backend, frontend))
+            await frontend.close(outcome, show_verdict)
+        else:
+            outcome = await _run_joined(launch, frontend, on_finish, show_verdict)
+        return Result(outcome, frontend.verdict(outcome), frontend.results)
 
     allow_many_files()
-    tasks.unpin()
-    with way.backend.allocate() if way.backend else nullcontext():
-        launch = way.make_launch(spec)
-        launch.terminals = terminals(stdout)
-        finished, results = asyncio.run(with_frontend(launch))
-    if finished.halted_by == spec.requeue_on and not launch.rendezvous.index and "SLURM_JOB_ID" in os.environ:
-        from muster.backends.slurm.backend import requeue
-
-        requeue()
+    if mpi.is_pinned_by_default(os.environ):
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    with backend.allocate() if backend else nullcontext(launch) as allocated:
+        result = asyncio.run(run(replace(allocated, terminals=terminals(stdout))))
+    _requeue_if_asked(launch, result.outcome)
     gc.freeze()  # spares the exit a last collection
-    return finished, results
+    return result
 
 
-async def _run_joined(launch: Launch, frontend: Frontend) -> m.Finished:
+async def _run_joined(launch: Launch, frontend: Frontend, on_finish: OnFinish, show_verdict: bool) -> Outcome:
     from muster.agent.agent import Agent
 
     agent = Agent(launch, frontend)
-    frontend.request = agent.request
-    await frontend.open(agent.pass_on)
-    finished = await agent.run()
+    await frontend.open(agent.request)
+    ending = await agent.run()
+    outcome = on_finish(ending.outcome)
     # srun and mpirun show the output of all nodes in one place, and once is enough.
-    await frontend.close(finished, speak=launch.rendezvous.by_hand or agent.membership.leads or bool(finished.host))
-    await agent.membership.part()
-    return finished
+    is_ours_to_tell = launch.rendezvous.by_hand or agent.membership.is_host or isinstance(ending, m.NodeEnded)
+    await frontend.close(outcome, show_verdict and is_ours_to_tell)
+    if isinstance(ending, m.JobEnded):
+        await agent.membership.outwait_coordinator()
+    return outcome
 
 
-async def _run_driven(launch: Launch, way: Way, frontend: Frontend) -> m.Finished:
+async def _run_driven(launch: Launch, backend: "Backend", frontend: Frontend) -> Outcome:
     from muster.frontend.driver import Driver
 
-    backend, most = way.backend, launch.spec.max_restarts
-    assert backend
-    await frontend.open(lambda number: frontend.request(m.Pass(number)))
-    while True:
-        try:
-            finished = await Driver(launch, backend.transport, frontend).run(backend.run)
-        except MusterError as error:
-            finished = m.Finished(error.code, str(error))
-        if not (backend.replaces_lost_nodes and finished.node_lost) or frontend.halted or finished.restarts >= most:
-            await frontend.close(finished)
-            return finished
-        launch.restarts = finished.restarts + 1
-        frontend.post(m.Notice(f"{finished.text}\nRestarting ({launch.restarts} of {most})."))
+    driver = Driver(launch, backend, frontend)
+    await frontend.open(driver.request)
+    return await driver.run()
 
 
-def _enter_wrapper(spec: JobSpec) -> None:
-    """Type the same command again, inside the wrapper."""
-    command = [*spec.wrapper, *python_calling(spec.python, "muster.cli"), *sys.argv[1:]]
-    try:
-        os.execvpe(command[0], command, {**os.environ, "MUSTER_WRAPPED": "1"})
-    except OSError as error:
-        raise MusterError(f"cannot run the wrapper {command[0]}: {error.strerror}. Check the profile.") from None
+def _announce(launch: Launch) -> None:
+    for warning in launch.warnings:
+        say(warning)
+    # torchrun and deepspeed say nothing where they start their ranks themselves.
+    if launch.reason and not launch.spec.console.quiet and (launch.driven or launch.spec.dialect.takes_every_node):
+        say(f"job {launch.job_id}, backend {launch.backend}: {launch.reason}")
+
+
+def _trace(launch: Launch) -> None:
+    """What a report needs first. It names variables, and never gives their values."""
+    spec = launch.spec
+    debug.log(f"muster {__version__}, dialect {spec.dialect.name}, Python {sys.version.split()[0]}", sys.executable)
+    debug.log(f"job {launch.job_id}, backend {launch.backend}", launch.reason)
+    debug.log("schedulers' jobs", schedulers.job_ids(os.environ))
+    for asked in (spec.resources, spec.rendezvous, spec.ranks, spec.supervision, spec.warm_start):
+        debug.log("asked", asked)
+    debug.log("variables", " ".join([*spec.environment.env_templates, *spec.environment.env]))
+    debug.log("decided", launch.rendezvous)
+    debug.log(
+        "decided", {"nproc_per_node": launch.nproc_per_node, "local_task": launch.local_task, "cold": launch.cold}
+    )
+
+
+def _requeue_if_asked(launch: Launch, outcome: Outcome) -> None:
+    is_asked = outcome.reason is Reason.SIGNALLED and outcome.signal == launch.spec.supervision.requeue_on
+    scheduler = schedulers.current(os.environ)
+    if is_asked and not launch.rendezvous.node_rank and scheduler and scheduler.requeue:
+        scheduler.requeue(os.environ)

@@ -1,113 +1,121 @@
-"""A joined job: srun or mpirun has started muster on each node, or for each rank."""
+"""The rendezvous of a joined job for which srun or mpirun has started muster on each node, or for each rank."""
 
 import os
-import re
 import socket
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
+from muster import schedulers
 from muster.errors import MusterError
-from muster.job.allocation import granted_hosts
-from muster.job.hosts import expand
-from muster.job.launch import Rendezvous
-from muster.job.spec import JobSpec, make_id
-from muster.job.task import Task
+from muster.job.launch import JOIN_TIMEOUT, Launch, LocalTask, Rendezvous, make_id
+from muster.job.spec import ONE_NODE, JobSpec, NodeRange
+from muster.schedulers import mpi, slurm
+from muster.schedulers.base import Task
 from muster.system import address
 
 _MAX_GUESSES = 4  # of hosts where rank 0 may be
-_BINDING_ASKED = ("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile")
 _BROADCAST = "from mpi4py import MPI; world = MPI.COMM_WORLD; print(world.size, world.bcast(input()))"
 
 
-def belongs(spec: JobSpec, task: Task) -> bool:
-    """Whether the tasks make up the job. If the user has laid it out otherwise, their word wins."""
-    if spec.nnodes == (1, 1) and not (task.crowded and task.local_size == task.size and spec.dialect == "run"):
+def make_up_the_job(spec: JobSpec, task: Task) -> bool:
+    """Whether the tasks are one job. If the user has laid it out otherwise, their word wins."""
+    asked, nnodes = spec.rendezvous, spec.resources.nnodes
+    are_ranks_of_one_node = task.shares_node and task.local_world_size == task.world_size
+    if nnodes == ONE_NODE and not (are_ranks_of_one_node and spec.dialect.takes_every_node):
         return False
-    if spec.node_rank is None and not spec.endpoint:
+    if asked.node_rank is None and not asked.rdzv_endpoint:
         return True
-    nodes = len(task.nodes) or (task.size or 0) // task.local_size
-    return spec.node_rank is None and spec.nnodes == (nodes, nodes)
+    count = len(task.nodes) or (task.world_size or 0) // task.local_world_size
+    return asked.node_rank is None and nnodes == (count, count)
 
 
-def unpin() -> None:
-    """Unless told otherwise, Open MPI binds a task to one core, which all the node's ranks would then share."""
-    environ = os.environ
-    by_default = "OMPI_MCA_orte_bound_at_launch" in environ and not any(map(environ.get, _BINDING_ASKED))
-    if by_default and environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1":
-        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
-
-
-def find_rendezvous(spec: JobSpec, task: Task) -> Rendezvous:
-    size = task.size or task.local_size * _count_nodes(spec)
-    if task.nodes and spec.nnodes and not spec.nnodes[0] <= len(task.nodes) <= spec.nnodes[1]:
-        raise MusterError(f"--nnodes is {spec.nnodes[1]}, but srun has started {len(task.nodes)}. Make them agree.")
-    per_rank = task.crowded or (spec.task_per_rank and spec.nproc in (None, 1))
-    if spec.task_per_rank and not per_rank:
+def resolve(launch: Launch, task: Task, environ: Mapping[str, str]) -> Launch:
+    """Under Hydra, or where only mpi4py can find rank 0, this talks to the other tasks."""
+    spec, asked, nnodes = launch.spec, launch.spec.rendezvous, launch.spec.resources.nnodes
+    size = task.world_size or task.local_world_size * _count_nodes(spec, environ)
+    if task.nodes and nnodes and not nnodes.min <= len(task.nodes) <= nnodes.max:
+        raise MusterError(f"--nnodes is {nnodes.max}, but srun has started {len(task.nodes)}. Make them agree.")
+    is_rank = task.shares_node or (launch.task_per_rank and spec.resources.nproc_per_node in (None, 1))
+    if launch.task_per_rank and not is_rank:
         raise MusterError(
             "the script uses MPI, where a task can be one rank only. Start a task for each rank, "
             "or leave out srun or mpirun and let muster start them."
         )
-    key = f"{os.environ.get('MUSTER_TOKEN', '')} {task.key}"
-    if task.local_size == size and (task.key.strip() or task.launcher != "mpich"):
+    key = f"{environ.get('MUSTER_TOKEN', '')} {task.key}"
+    if task.local_world_size == size and (task.key.strip() or task.launcher != "mpich"):
         addresses = [address.loopback()]
     else:
-        key, addresses = _find_rank_0(spec, task, key, size)
-    spec.id = make_id(os.fsencode(key))  # the same in every task
-    rendezvous = Rendezvous(key, (size, size), task.rank, task.rank == 0, addresses)
-    port = spec.master_port or (spec.endpoint[1] if spec.endpoint else None)
-    rendezvous.ports = [port] if port else address.ports_for(key)
-    rendezvous.names = task.nodes if len(task.nodes) == size else []
-    if per_rank:
-        rendezvous.slots, rendezvous.local = 1, (task.local_rank, task.local_size)
-    return rendezvous
+        secret, addresses = _find_rank_0(launch, task, size, environ)
+        key += secret
+    port = asked.master_port or (asked.rdzv_endpoint[1] if asked.rdzv_endpoint else None)
+    rendezvous = Rendezvous(
+        key=key,
+        nnodes=NodeRange(size, size),
+        node_rank=task.rank,
+        is_host=task.rank == 0,
+        addresses=addresses,
+        ports=[port] if port else address.ports_for(key),
+        names=task.nodes if len(task.nodes) == size else (),
+        master_port=asked.master_port,
+        join_timeout=asked.join_timeout or JOIN_TIMEOUT,
+    )
+    return replace(
+        launch,
+        job_id=make_id(os.fsencode(key)),  # the same in every task
+        backend="srun" if task.launcher == "srun" else "mpirun",
+        reason=f"it has started {size} tasks" if task.rank == 0 else None,
+        rendezvous=rendezvous,
+        nproc_per_node=1 if is_rank else launch.nproc_per_node,
+        local_task=LocalTask(task.local_rank, task.local_world_size) if is_rank else None,
+    )
 
 
-def _count_nodes(spec: JobSpec) -> int:
-    if count := spec.nnodes[1] if spec.nnodes else len(granted_hosts(os.environ)[0]):
+def _count_nodes(spec: JobSpec, environ: Mapping[str, str]) -> int:
+    nnodes = spec.resources.nnodes
+    if count := nnodes.max if nnodes else len(schedulers.granted_hosts(environ)[0]):
         return count
     raise MusterError("this launcher does not say how many tasks it has started. Give --nnodes.")
 
 
-def _find_rank_0(spec: JobSpec, task: Task, key: str, size: int) -> tuple[str, list[str]]:
-    """The job's key, and where rank 0 may be, best first."""
+def _find_rank_0(launch: Launch, task: Task, size: int, environ: Mapping[str, str]) -> tuple[str, list[str]]:
+    """A secret of rank 0's, where it can hand one out; and where it may be, best first."""
+    spec, asked = launch.spec, launch.spec.rendezvous
 
     def announcement() -> str:
-        own = address.candidates(address.resolve(socket.gethostname()), spec.interface) if not task.rank else []
+        own = address.candidates(address.resolve(socket.gethostname()), asked.interface) if not task.rank else []
         return ",".join([os.urandom(16).hex(), *own[:8]])
 
-    asked = [spec.master_addr] if spec.master_addr else []
-    if task.launcher == "mpich" and "PMI_FD" in os.environ:
+    named = [asked.master_addr] if asked.master_addr else []
+    if task.launcher == "mpich" and "PMI_FD" in environ:
         with suppress(OSError, KeyError):
-            secret, *found = _by_pmi(int(os.environ["PMI_FD"]), task.rank, announcement()).split(",")
-            return key + secret, asked or found
-    if known := asked or _known_hosts(spec, task):
-        return key, known
+            secret, *found = _by_pmi(int(environ["PMI_FD"]), task.rank, announcement()).split(",")
+            return secret, named or found
+    if known := named or _known_hosts(spec, task, environ):
+        return "", known
     # This spends the task's one MPI_Init.
-    if not spec.task_per_rank and (heard := _by_mpi4py(spec.python, size, announcement())):
+    if not launch.task_per_rank and (heard := _by_mpi4py(spec.program.python, size, announcement())):
         secret, *found = heard.split(",")
-        return key + secret, found
-    if beside_mpirun := re.match(r"\w+-(.+)-\d+@\d+$", os.environ.get("PMIX_NAMESPACE", "")):  # Open MPI 5
-        return key, [beside_mpirun[1]]
+        return secret, found
+    if host := mpi.mpirun_host(environ):
+        return "", [host]
     raise MusterError("this mpirun does not say where rank 0 runs, nor can mpi4py. Give --master-addr.")
 
 
-def _known_hosts(spec: JobSpec, task: Task) -> list[str]:
-    environ, hinted = os.environ, [spec.endpoint[0]] if spec.endpoint else []
+def _known_hosts(spec: JobSpec, task: Task, environ: Mapping[str, str]) -> list[str]:
+    known = [spec.rendezvous.rdzv_endpoint[0]] if spec.rendezvous.rdzv_endpoint else []
     if task.nodes:
-        anywhere = "arbitrary" in environ.get("SLURM_DISTRIBUTION", "") or "SLURM_HOSTFILE" in environ
-        # A node's name in Slurm need not resolve; srun mostly runs on the first node.
-        last_resort = [] if address.resolve(task.nodes[0]) else [environ.get("SLURM_LAUNCH_NODE_IPADDR", "")]
-        return hinted + (task.nodes if anywhere else task.nodes[:1]) + last_resort
-    # Open MPI 4 lists mpirun's host and then the others, as in node[2:1,3-4]@0(3), where 2 is the width.
-    daemons = re.sub(
-        r"\[(\d+):([\d,-]+)\]",
-        lambda group: "[" + re.sub(r"\d+", lambda number: number[0].zfill(int(group[1])), group[2]) + "]",
-        environ.get("OMPI_MCA_orte_node_regex", "").partition("@")[0],
-    )
-    listed = expand(daemons) or [host.name for host in spec.hosts or granted_hosts(environ)[0]]
-    # A task beside mpirun gets no such list, but that host is where Open MPI puts rank 0 if it can.
-    beside_mpirun = "OMPI_MCA_orte_hnp_uri" in environ and not daemons
-    return hinted + [socket.gethostname()] * beside_mpirun + listed[:_MAX_GUESSES]
+        known += task.nodes if slurm.is_laid_out_by_hand(environ) else task.nodes[:1]
+        if not address.resolve(task.nodes[0]):  # a node's name in Slurm need not; srun mostly runs on the first node
+            known.append(slurm.srun_address(environ))
+        return known
+    if mpi.is_beside_mpirun(environ):
+        known.append(socket.gethostname())
+    listed = mpi.daemon_hosts(environ) or [
+        host.name for host in spec.resources.hosts or schedulers.granted_hosts(environ)[0]
+    ]
+    return known + listed[:_MAX_GUESSES]
 
 
 def _by_pmi(fd: int, rank: int, value: str) -> str:

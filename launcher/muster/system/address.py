@@ -57,6 +57,16 @@ def is_own(address: str) -> bool:
     return True
 
 
+def is_own_name(name: str) -> bool:
+    """Whether it plainly means this host. It takes no look-up, unlike `is_this_host`."""
+    return name in ("localhost", "127.0.0.1", socket.gethostname())
+
+
+def is_this_host(name: str) -> bool:
+    """Also by an alias or an address. May block for as long as the name servers take."""
+    return is_own_name(name) or any(map(is_own, resolve(name)))
+
+
 def candidates(own_name: list[str], interface: str | None = None) -> list[str]:
     """Where the other nodes might reach this one, best first. `own_name` is what its name resolves to."""
     table = interfaces()
@@ -69,12 +79,6 @@ def candidates(own_name: list[str], interface: str | None = None) -> list[str]:
     found = list(table) or _ask_hostname()
     found.sort(key=lambda a: (is_virtual(table.get(a, "")), a not in own_name, a not in dialled))
     return found or [loopback()]
-
-
-def ways_to(host: str) -> list[str]:
-    """Its name; and if it is this host and the name leads nowhere, as Slurm allows, our addresses."""
-    is_us = host in (socket.gethostname(), os.environ.get("SLURMD_NODENAME"))
-    return [host, *(candidates([]) if is_us and not resolve(host) else [])]
 
 
 def gloo_interface(own_name: list[str], in_use: list[str]) -> str | None:

@@ -8,7 +8,19 @@ from muster.errors import say
 from muster.system.secrets import Redactor
 
 # Fields that hold the user's own text: arguments, variables, input, and what the ranks wrote.
-_PRIVATE = {"argv", "variables", "data", "summary", "traceback", "stderr_tail", "output", "text", "notes", "key"}
+_PRIVATE = {
+    "argv",
+    "variables",
+    "data",
+    "summary",
+    "traceback",
+    "stderr_tail",
+    "output",
+    "text",
+    "notes",
+    "key",
+    "rdzv_id",
+}
 _MAX_ITEMS = 8
 
 _redactor: Redactor | None = None
@@ -50,11 +62,12 @@ def log(what: str, subject: object = None) -> None:
 
 def _describe(thing: object) -> str:
     """As repr, but short, and without the private fields."""
-    if isinstance(thing, (list, tuple, set, dict)):
-        items = list(thing.items() if isinstance(thing, dict) else thing)
-        shown = [_describe(item) for item in items[:_MAX_ITEMS]]
-        if len(items) > _MAX_ITEMS:
-            shown.append(f"and {len(items) - _MAX_ITEMS} more")
+    if isinstance(thing, dict):
+        return _describe([f"{key}={_describe(value)}" for key, value in thing.items()])
+    if isinstance(thing, (list, tuple)):
+        shown = [_describe(item) for item in thing[:_MAX_ITEMS]]
+        if len(thing) > _MAX_ITEMS:
+            shown.append(f"and {len(thing) - _MAX_ITEMS} more")
         return f"[{', '.join(shown)}]"
     if not hasattr(thing, "__match_args__"):  # no message, nor any other dataclass
         return str(thing).replace("\n", "\\n")

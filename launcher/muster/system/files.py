@@ -38,3 +38,15 @@ def replace(path: str, text: str, mode: int = 0o600) -> None:
 def which(program: str, environ: Mapping[str, str]) -> str | None:
     found = shutil.which(program, path=environ.get("PATH", os.defpath))
     return found and os.path.abspath(found)
+
+
+def remove_tree(folder: str, dry_run: bool = False) -> str | None:
+    """Returns why it is still there, or would be."""
+    if dry_run:
+        return None if os.access(os.path.dirname(folder), os.W_OK) else "it is read-only"
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)  # what can go; or another muster was removing it too
+        return (error.strerror or str(error)) if os.path.lexists(folder) else None
+    return None

@@ -143,4 +143,11 @@ class Reader:
             self._loop.remove_reader(self._fd)
             os.close(self._fd)
             self._fd = -1
-            self._receive(b"")
+            receive, self._receive = self._receive, _discard  # our owner holds us, so we let go of it
+            receive(b"")
+            if self._valve:
+                self._valve.waiting.discard(self)
+
+
+def _discard(data: bytes) -> None:
+    pass

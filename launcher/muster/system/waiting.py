@@ -14,15 +14,15 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
-    def settle(setter: Callable[[Any], None], value: Any) -> None:
+    def deliver(setter: Callable[[Any], None], value: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(lambda: None if future.done() else setter(value))
 
     def call() -> None:
         try:
-            settle(future.set_result, function(*arguments))
+            deliver(future.set_result, function(*arguments))
         except Exception as error:
-            settle(future.set_exception, error)
+            deliver(future.set_exception, error)
 
     threading.Thread(target=call, daemon=True).start()
     return future

@@ -1,5 +1,1 @@
 """Ranks on a Ray cluster, and its stale placement groups. Ray itself is imported only when it is needed."""
-
-from muster.backends.ray.backend import Ray
-
-__all__ = ["Ray"]

@@ -4,9 +4,9 @@ import os
 import socket
 from urllib.parse import urlsplit
 
-from muster.backends.ray import submitted
 from muster.errors import MusterError
-from muster.job.ray import RayOptions
+from muster.job.spec import RayOptions
+from muster.schedulers.ray import job_config
 
 PRIVATE_FOLDER = "muster-ray-"  # of a cluster that muster has brought up for one program
 
@@ -15,7 +15,7 @@ _PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 def given(options: RayOptions) -> str | None:
     # A profile's address of the dashboard is shipped with a submitted job, and has served its purpose.
-    is_spent = submitted.config() and "://" in (options.address or "")
+    is_spent = job_config(os.environ) and "://" in (options.address or "")
     address = None if is_spent else options.address
     if not address and (address := os.environ.get("RAY_ADDRESS", "")).startswith("http") and running():
         return None  # that dashboard's address is for submitting
@@ -29,9 +29,9 @@ def running() -> str | None:
     found = {
         word.partition("=")[2]
         for process in psutil.process_iter(["cmdline"])
-        for words in [process.info["cmdline"] or [""]]
-        if words[0].endswith("/raylet") and not any(PRIVATE_FOLDER in word for word in words)
-        for word in words
+        for argv in [process.info["cmdline"] or [""]]
+        if argv[0].endswith("/raylet") and not any(PRIVATE_FOLDER in word for word in argv)
+        for word in argv
         if word.startswith("--gcs-address=")
     }
     if len(found) > 1:

@@ -7,19 +7,21 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from muster.backends.base import Backend
-from muster.backends.ray import address, relay, submitted
+from muster.backends.base import Backend, from_here
+from muster.backends.ray import address, relay
 from muster.backends.ray.connection import NAMESPACE, connected
 from muster.backends.ray.reservation import Reservation
-from muster.errors import MusterError
+from muster.errors import MusterError, sayer
 from muster.job.hosts import Host
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
-from muster.protocol import messages as m
+from muster.protocol.transport import Transport
+from muster.schedulers.ray import job_config
 from muster.system import files
 from muster.words import fate
 
@@ -37,46 +39,49 @@ _TRIES = 3  # Ray learns of a node's death later than we do, and until then send
 
 
 class Ray(Backend):
-    replaces_lost_nodes = True
+    transport = Transport("Ray")
 
-    def __init__(self, spec: JobSpec) -> None:
-        super().__init__(spec)
-        if spec.hosts:
+    @classmethod
+    def resolve(cls, launch: Launch, environ: Mapping[str, str]) -> Launch:
+        """The hosts are stand-ins until `allocate`."""
+        spec = launch.spec
+        if spec.resources.hosts:
             raise MusterError("Ray chooses the hosts. Leave them out, and give their number with --nnodes.")
         refuse_a_driver(spec)
-        submitted.take_variables(spec)
-        self.hosts = [Host(f"bundle{node}") for node in range(spec.nnodes[1] if spec.nnodes else 1)]
+        kept_here = _SEARCH_PATHS + _OF_THE_ENTRYPOINT if job_config(environ) else _SEARCH_PATHS
+        # Ray unpacks a job's working_dir on each node, and starts our actors in it.
+        shipped, mark, inside = spec.program.cwd.partition("/runtime_resources/working_dir_files/")
+        usual = from_here(environ)
+        driven = replace(
+            usual,
+            environ={name: value for name, value in usual.environ.items() if name not in kept_here},
+            devices={},  # Ray grants them, on this host too
+            folder=(inside.partition("/")[2] or ".") if shipped and mark else None,
+            own_python=spec.program.python == sys.executable,
+            replaces_nodes=True,
+        )
+        count = spec.resources.nnodes.max if spec.resources.nnodes else 1
+        return cls.on_hosts(launch, [Host(f"bundle{node}") for node in range(count)], driven, environ)
 
     @contextmanager
-    def allocate(self) -> Iterator[None]:
+    def allocate(self) -> Iterator[Launch]:
+        assert self.launch.driven
         with connected(address.find(self.spec.ray)):
-            self.reservation = Reservation(self.spec)
+            self.reservation = Reservation(self.spec, tell := sayer(self.spec.console.quiet))
             try:
-                self.reservation.wait(self.spec.mention)
-                self.hosts = self.reservation.hosts()
-                self.spec.nproc = None  # the hosts' slots say it: an agent would count CPUs that are not ours
-                yield
+                self.reservation.wait(tell)
+                # The hosts' slots say how many ranks: an agent would count CPUs that are not ours.
+                by_slots = replace(self.launch, nproc_per_node=None)
+                yield self.on_hosts(by_slots, self.reservation.hosts(), self.launch.driven, self.environ)
             finally:
                 self.reservation.release()
 
-    def make_launch(self) -> Launch:
-        launch = super().make_launch()
-        kept_here = _SEARCH_PATHS + _OF_THE_ENTRYPOINT * bool(submitted.config())
-        launch.environ = {name: value for name, value in launch.environ.items() if name not in kept_here}
-        launch.origin_devices = {}  # Ray grants them, on this host too
-        launch.own_python = self.spec.python == sys.executable
-        # Ray unpacks a job's working_dir on each node, and starts our actors in it.
-        shipped, mark, inside = self.spec.cwd.partition("/runtime_resources/working_dir_files/")
-        if shipped and mark:
-            launch.folder = inside.partition("/")[2] or "."
-        return launch
-
     def describe(self) -> list[str]:
         where = address.given(self.spec.ray) or "this host's Ray cluster"
-        size = f"{len(self.hosts)} nodes" if self.spec.nnodes else "every node that suits"
+        size = f"{len(self.launch.hosts)} nodes" if self.spec.resources.nnodes else "every node that suits"
         return [
             f"# on {where}: the placement group {self.spec.name!r} in namespace {NAMESPACE!r}, on {size}",
-            *(shlex.join(self.agent_command(node)) for node in range(len(self.hosts))),
+            *(shlex.join(self.agent_command(node)) for node in range(len(self.launch.hosts))),
         ]
 
     async def run(self, driver: Driver) -> None:
@@ -89,14 +94,14 @@ class Ray(Backend):
         ray.cloudpickle.register_pickle_by_value(relay)
         kind = ray.remote(max_concurrency=2, enable_task_events=False)(relay.Relay)  # one reads, one writes
         actors: dict[int, Any] = {}
-        nodes, since = range(len(self.hosts)), time.monotonic()
+        nodes, since = range(len(self.reservation.bundles)), time.monotonic()
         starts = asyncio.gather(*(self._start(kind, node, actors) for node in nodes))
         try:
             # After the loss of a node, this lasts until Ray has placed its bundle again.
             while not (await asyncio.wait([starts], timeout=1))[0]:
-                self.reservation.account(lambda text: driver.frontend.post(m.Notice(text)), since)
+                self.reservation.account(driver.say, since)
             for node, name in enumerate(starts.result()):
-                driver.names[node] = self.hosts[node].name = name
+                driver.rename(node, name)
             await asyncio.gather(*(_relay(driver, node, actors[node]) for node in nodes))
         finally:
             starts.cancel()
@@ -111,8 +116,8 @@ class Ray(Backend):
 
         bundle, place = (self.reservation.bundles[node], PlacementGroupSchedulingStrategy(self.reservation.group, node))
         placed = kind.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), scheduling_strategy=place)
-        python = None if self.spec.wrapper else sys.executable
-        paths = {name: os.environ[name] for name in _SEARCH_PATHS if name in os.environ}
+        python = None if self.spec.environment.wrapper else sys.executable
+        paths = {name: self.environ[name] for name in _SEARCH_PATHS if name in self.environ}
         for _ in range(_TRIES):
             actors[node] = placed.remote()
             try:
@@ -121,12 +126,13 @@ class Ray(Backend):
                 why = _why(error)
                 if not isinstance(error, ray.exceptions.RayActorError):
                     break
-        raise MusterError(f"Ray could not start muster on {self.hosts[node].name}: {why}.", code=1)
+        raise MusterError(f"Ray could not start muster as node {node}: {why}.", code=1)
 
 
 def refuse_a_driver(spec: JobSpec) -> None:
     """Started on every GPU, copies of such a program would each wait for the GPUs that they hold themselves."""
-    if not (spec.ray.driver or spec.nproc) and spec.kind == "script" and os.path.isfile(script := spec.command[0]):
+    script, is_decided = spec.program.target, spec.ray.driver or spec.resources.nproc_per_node
+    if not is_decided and spec.program.kind == "script" and os.path.isfile(script):
         if sign := re.search(_DRIVES_RAY, files.read(script, 1 << 20)):
             raise MusterError(
                 f"{script} seems to drive Ray itself ({sign[1]}). Give --ray-driver to run it once, "
@@ -145,17 +151,17 @@ async def _relay(driver: Driver, node: int, actor: Any) -> None:
                 await actor.write.remote(await outbox.get())
 
     outbox: asyncio.Queue[bytes] = asyncio.Queue()
-    line = driver.connect(range(node, node + 1), outbox.put_nowait, lambda: outbox.put_nowait(b""))
+    connection = driver.connect(range(node, node + 1), outbox.put_nowait, lambda: outbox.put_nowait(b""))
     writing = asyncio.create_task(write())
     try:
         while isinstance(read := await actor.read.remote(), bytes):
-            line.decoders[1].feed(read)
+            connection.feed(1, read)
             while driver.valve.behind:
                 await asyncio.sleep(0.01)
-        line.decoders[2].feed(read[1] + b"\n")
-        line.end(f"the agent {fate(read[0])}")
+        connection.feed(2, read[1] + b"\n")
+        connection.end(f"the agent {fate(read[0])}", read[0])
     except ray.exceptions.RayError as error:
-        line.end(f"Ray lost the actor: {_why(error)}")
+        connection.end(f"Ray lost the actor: {_why(error)}", None)
     finally:
         writing.cancel()
 

@@ -2,15 +2,14 @@
 
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from muster.backends.ray import address, tables
 from muster.backends.ray.connection import NAMESPACE, connected
 from muster.errors import MusterError, say
-from muster.job.ray import RayOptions
-from muster.job.spec import JobSpec
+from muster.job.spec import JobSpec, RayOptions
 from muster.words import beneath
 
 _TIMEOUT = 75  # the job of a driver that is cut off reads as running for 62 s
@@ -39,9 +38,9 @@ def sweep(options: RayOptions, name: str | None, tell: Callable[[str], None]) ->
     return held
 
 
-def free_names(spec: JobSpec, name: str | None) -> None:
+def free_names(spec: JobSpec, name: str | None, tell: Callable[[str], None]) -> None:
     """Return when the name of muster's own group, and those under --clean-group, are free."""
-    options, tell, timeout = spec.ray, spec.mention, spec.join_timeout or _TIMEOUT
+    options, timeout = spec.ray, spec.rendezvous.join_timeout or _TIMEOUT
     deadline, told = time.monotonic() + timeout, set()
     while (held := sweep(options, name, tell)) and time.monotonic() < deadline:
         for group, job in held:
@@ -59,7 +58,7 @@ def free_names(spec: JobSpec, name: str | None) -> None:
         tell(f"keeping {_held(group, job)}")  # a pattern matches it, but its name may not be needed
 
 
-def remove_those_of(jobs: list[Any], globs: list[str]) -> None:
+def remove_those_of(jobs: list[Any], globs: Sequence[str]) -> None:
     """When a program has ended, its own detached groups are stale, whatever their namespace."""
     ids = {job.job_id for job in jobs}
     remove(
@@ -74,7 +73,9 @@ def leftovers(but: list[Any] | None = None) -> str:
     if not (stale := [group for group in named if group.creator_job_id not in live]):
         return ""
     command = shlex.join(["muster", "clean", "--ray-namespace", "*", "--clean-group", stale[0].name])
-    listed = beneath([*map(_title, stale[:5]), *[f"and {len(stale) - 5} more"] * (len(stale) > 5)])
+    listed = beneath(map(_title, stale[:5]))
+    if len(stale) > 5:
+        listed += beneath([f"and {len(stale) - 5} more"])
     return f"Ray jobs that have ended still hold:{listed}\nIf nothing uses them, remove them as in `{command}`."
 
 
@@ -87,7 +88,7 @@ def remove(ids: list[bytes]) -> None:
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(each)))
 
 
-def matches(name: str, globs: list[str]) -> bool:
+def matches(name: str, globs: Sequence[str]) -> bool:
     return bool(name) and any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
 

@@ -10,42 +10,53 @@ from contextlib import contextmanager
 from typing import Any
 
 from muster.backends.queue import Queue
-from muster.backends.ray import address, submitted
+from muster.backends.ray import address
 from muster.backends.ray.backend import refuse_a_driver
 from muster.backends.ray.connection import import_ray, refusal, require_ray
 from muster.errors import MusterError, say
+from muster.job.environment import SUBMITTED
+from muster.job.launch import make_id
 from muster.job.spec import JobSpec
+from muster.words import exit_status
 
 _ADDRESSES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
-_USED_UP = ("--ray-address", "--ray_address", "--env")
 _TIMEOUTS = (15, 600)  # to connect, and to be answered; Ray's client has none
 
 
 class RayQueue(Queue):
     name = "Ray"
 
-    def __init__(self, spec: JobSpec, options: list[list[str]]) -> None:
+    def __init__(self, spec: JobSpec, options: list[str]) -> None:
         self._spec = spec
         self._where = where = spec.ray.address or next(filter(None, map(os.environ.get, _ADDRESSES)), "auto")
         if where == "auto":
             self._where = where = address.find(spec.ray)
         refuse_a_driver(spec)
         self._entry = shlex.join(["muster", "run", "--backend", "ray", *_arguments(spec, options)])
-        self.plan = {"address": where, "working_dir": spec.cwd, "entrypoint": self._entry, "variables": [*spec.env]}
-        command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.cwd]
+        self.plan = {
+            "address": where,
+            "working_dir": spec.program.cwd,
+            "entrypoint": self._entry,
+            "variables": [*spec.environment.env],
+        }
+        command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.program.cwd]
         self.by_hand = f"{shlex.join(command)} -- {self._entry}"
-        if spec.env:
-            self.by_hand += f"\n# with these in its runtime environment: {' '.join(spec.env)}"
+        if spec.environment.env:
+            self.by_hand += f"\n# with these in its runtime environment: {' '.join(spec.environment.env)}"
 
     def submit(self) -> str:
         spec = self._spec
         variables = {
-            submitted.VARIABLES: json.dumps(spec.env).replace("$", "\\u0024"),
-            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 5),  # `ray job stop` would kill after 3 s
+            SUBMITTED: json.dumps(spec.environment.env).replace("$", "\\u0024"),  # Ray would expand each $
+            "RAY_JOB_STOP_WAIT_TIME_S": str(
+                math.ceil(spec.supervision.grace) + 5
+            ),  # `ray job stop` would kill after 3 s
         }
-        runtime = {"working_dir": spec.cwd, "env_vars": variables}
+        runtime = {"working_dir": spec.program.cwd, "env_vars": variables}
         with _client(self._where) as client:
-            job: str = client.submit_job(entrypoint=self._entry, submission_id=f"muster-{spec.id}", runtime_env=runtime)
+            job: str = client.submit_job(
+                entrypoint=self._entry, submission_id=f"muster-{make_id()}", runtime_env=runtime
+            )
         return job
 
     def how_to_stop(self, job: str) -> str:
@@ -56,14 +67,13 @@ class RayQueue(Queue):
             return _follow(client, job)
 
 
-def _arguments(spec: JobSpec, options: list[list[str]]) -> list[str]:
-    target, *rest = spec.command
-    if spec.kind == "script" and os.path.normpath(target).startswith("../"):
+def _arguments(spec: JobSpec, options: list[str]) -> list[str]:
+    target, *rest = spec.program.command
+    if spec.program.kind == "script" and os.path.normpath(target).startswith("../"):
         raise MusterError(f"only the working folder is shipped, and {target} is outside it. Submit from further up.")
-    if target.startswith(spec.cwd + os.sep):  # it is the shipped copy that is to run
-        target = os.path.join(".", os.path.relpath(target, spec.cwd))
-    kept = [word for words in options if words[0].partition("=")[0] not in _USED_UP for word in words]
-    return [*kept, "--", target, *rest]
+    if target.startswith(spec.program.cwd + os.sep):  # it is the shipped copy that is to run
+        target = os.path.join(".", os.path.relpath(target, spec.program.cwd))
+    return [*options, "--", target, *rest]
 
 
 @contextmanager
@@ -104,7 +114,7 @@ def _follow(client: Any, job: str) -> int:
         own_lines = ("Runtime env is setting up.", f"Running entrypoint for job {job}: ")
         at_start = True
         async for text in client.tail_job_logs(job):
-            while at_start and any(words in text.partition("\n")[0] for words in own_lines):
+            while at_start and any(line in text.partition("\n")[0] for line in own_lines):
                 text = text.partition("\n")[2]
             at_start = at_start and not text
             print(text, end="", flush=True)
@@ -120,4 +130,4 @@ def _follow(client: Any, job: str) -> int:
         raise MusterError(f"Ray job {job} failed: {info.message}", code=1)
     if code == 127 and "muster: not found" in info.message.replace("command not", "not"):
         say("the cluster has no `muster` command. Install muster beside Ray on every node.")
-    return 128 - code if code < 0 else code
+    return exit_status(code)

@@ -13,14 +13,16 @@ _REMINDER = 30
 
 
 class Reservation:
-    def __init__(self, spec: JobSpec) -> None:
+    """Making one asks Ray for the group; `wait` returns when it is granted."""
+
+    def __init__(self, spec: JobSpec, tell: Callable[[str], None]) -> None:
         import ray
 
         self.spec = spec
-        self.most = spec.nnodes[1] if spec.nnodes else 1
+        self.most = spec.resources.nnodes.max if spec.resources.nnodes else 1
         self.told_at = -float("inf")
         while True:
-            groups.free_names(spec, spec.name)
+            groups.free_names(spec, spec.name, tell)
             present, free, to_come = self._look()
             self.bundles = bundles.plan(spec, present, free, to_come or [])
             self._refuse_the_impossible(present, free, to_come)
@@ -43,12 +45,13 @@ class Reservation:
         row = next((row for row in tables.groups() if row.placement_group_id == self.group.id.binary()), None)
         if row is None:
             raise MusterError(f"something removed the placement group {self.spec.name!r}.", code=1)
-        now, limit = time.monotonic(), self.spec.join_timeout
+        now, limit = time.monotonic(), self.spec.rendezvous.join_timeout
         if row.state == row.CREATED:
             awaited, quiet_for = "start a worker on each node.", _REMINDER / 3
         else:
             awaited, quiet_for = f"grant {describe(self.bundles)}. Free now: {describe(free)}.", 0
-            awaited += " It may add nodes." * (not fit(self.bundles, present))
+            if not fit(self.bundles, present):
+                awaited += " It may add nodes."
             awaited += f"\n{stale}" if (stale := groups.leftovers()) else ""
         if limit and now - since > limit:
             text = f"gave up after {limit:g} s of waiting for Ray to {awaited}\n--join-timeout allows more time."
@@ -79,7 +82,7 @@ class Reservation:
     ) -> None:
         if to_come is not None and not fit(self.bundles, present + to_come):
             rows = {"asked": self.bundles, "in all": present, "free now": free, "may be added": to_come}
-            on_cpus = "\nFor ranks without GPUs, add --env CUDA_VISIBLE_DEVICES=" * ("GPU" in self.bundles[0])
+            on_cpus = "\nFor ranks without GPUs, add --env CUDA_VISIBLE_DEVICES=" if "GPU" in self.bundles[0] else ""
             raise MusterError(
                 "the job can never fit on this Ray cluster.\n"
                 + "".join(f"  {title:<14}{describe(nodes)}\n" for title, nodes in rows.items() if nodes)

@@ -3,130 +3,122 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import shlex
-import subprocess
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from muster.backends import mpi_use
-from muster.backends.base import Backend
-from muster.errors import MusterError, say
+from muster.backends.base import Backend, from_here, once_for_each_rank, take
+from muster.backends.mpi_library import library_flavour
+from muster.errors import MusterError
 from muster.job import devices
-from muster.job.allocation import granted_hosts, slurm_counts, slurm_groups
 from muster.job.hosts import Host, expand
 from muster.job.launch import Launch
-from muster.job.mpi import FLAVOURS
-from muster.job.spec import JobSpec
 from muster.protocol.transport import Transport
+from muster.schedulers import slurm
+from muster.schedulers.mpi import FLAVOURS
 from muster.words import fold
 
 if TYPE_CHECKING:
     from muster.frontend.driver import Connection, Driver
 
-# srun takes defaults from these. sbatch, or an outer step, set them for tasks of another shape.
-_SHAPING = (
-    r"SLURM_(?:NTASKS.*|NPROCS|NNODES|(?:CPUS|GPUS|TRES)_PER_TASK|CPUS_PER_GPU|(?:CPU|MEM|GPU|TRES)_BIND.*|HINT"
-    r"|DISTRIBUTION|HOSTFILE|LABELIO|STD...?MODE|UNBUFFEREDIO|EXACT|EXCLUSIVE|EXPORT_ENV|PTY_.*|STEP_?.*|GPUS)"
-    r"(?:_HET_GROUP_\d+)?|SRUN_CPUS_PER_TASK|SLURMD_TRES_BIND"
-)
+_FIRST_WORD = 0.5  # what an agent wrote before it ended may come this long after srun's news of that
 
 
 class Slurm(Backend):
-    transport = Transport(max_line=1000, reaches_all=False)  # srun keeps lines whole up to 1 KiB
+    transport = Transport("srun", max_line=1000, reaches_all=False)  # srun keeps lines whole up to 1 KiB
 
-    def __init__(self, spec: JobSpec) -> None:
-        super().__init__(spec)
-        self.groups = slurm_groups(os.environ)
-        self.allocates = not self.groups  # then srun itself waits in the queue, as deepspeed's does
-        if self.allocates and not spec.hosts:
+    @classmethod
+    def resolve(cls, launch: Launch, environ: Mapping[str, str]) -> Launch:
+        spec, allocation = launch.spec, slurm.hosts(environ)
+        if not (allocation or spec.resources.hosts):
             raise MusterError(
                 "the slurm backend runs inside an allocation, and this is none. "
                 "Use it under sbatch or salloc, or queue the job with `muster submit`."
             )
-        granted = {host.name: host for host in granted_hosts(os.environ)[0] or spec.hosts}
-        if self.allocates:
-            self.groups, spec.join_timeout = [list(granted)], spec.join_timeout or math.inf
-        if strangers := [host.name for host in spec.hosts if host.name not in granted]:
-            raise MusterError(f"{fold(strangers)} is not in this Slurm job, which has {fold(granted)}. Name those.")
+        granted = {host.name: host for host in allocation or spec.resources.hosts}
+        if outside := [host.name for host in spec.resources.hosts if host.name not in granted]:
+            raise MusterError(f"{fold(outside)} is not in this Slurm job, which has {fold(granted)}. Name those.")
         # Slurm numbers the tasks in the order of its own list.
-        named = {host.name: host for host in spec.hosts} or {name: Host(name) for name in granted}
-        self.hosts = self.take([named[name] for name in granted if name in named], "the Slurm job")
-        self.mpi = "none"
-        mpi_use.detect(spec)
-        if spec.task_per_rank:
-            gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-            self.spread(lambda host: gpus or granted[host.name].slots or 1)
-            if len(set(Counter(host.name for host in self.hosts).values())) > 1:
+        named = {host.name: host for host in spec.resources.hosts} or {name: Host(name) for name in granted}
+        hosts = take(spec, [named[name] for name in granted if name in named], "the Slurm job")
+        gpus = slurm.gpus_on_node(environ)
+        if launch.task_per_rank:
+            hosts = once_for_each_rank(launch, hosts, lambda host: gpus or granted[host.name].slots or 1)
+            if len(set(Counter(host.name for host in hosts).values())) > 1:
                 raise MusterError("a task for each rank needs equal nodes here. Give --nproc-per-node.")
-            self.mpi = os.environ.get("SLURM_MPI_TYPE", "")  # the site's choice
-            if not self.mpi and (library := mpi_use.library_flavour(spec)):
-                self.mpi = FLAVOURS[library].srun_plugin
-
-    def make_launch(self) -> Launch:
         # srun passes on the whole environment.
-        launch = replace(super().make_launch(), environ={}, signals_everyone=True, exits_with_code=True)
+        driven = replace(from_here(environ), environ={}, exits_with_code=True, agent_per_rank=launch.task_per_rank)
         # Slurm tells each node its devices. Ours count only if the user has narrowed them.
-        if len(devices.granted(launch.origin_devices)[1]) >= float(os.environ.get("SLURM_GPUS_ON_NODE", "inf")):
-            launch.origin_devices = {}
-        return launch
+        if gpus is not None and len(devices.granted(driven.devices)[1]) >= gpus:
+            driven = replace(driven, devices={})
+        launch = replace(cls.on_hosts(launch, hosts, driven, environ), signals_everyone=True)
+        if allocation or spec.rendezvous.join_timeout:
+            return launch
+        # srun itself waits in the queue, as deepspeed's does.
+        return replace(launch, rendezvous=replace(launch.rendezvous, join_timeout=math.inf))
+
+    def __init__(self, launch: Launch, environ: Mapping[str, str]) -> None:
+        super().__init__(launch, environ)
+        self.mpi_plugin: str | None = "none"
+        if launch.task_per_rank:
+            self.mpi_plugin = slurm.mpi_plugin(environ)
+            if not self.mpi_plugin and (library := library_flavour(self.spec, environ)):
+                self.mpi_plugin = FLAVOURS[library].srun_plugin
 
     def describe(self) -> list[str]:
         return [shlex.join(self._srun())]
 
     async def run(self, driver: Driver) -> None:
-        def on_word(line: Connection, word: str) -> None:
-            """srun outlives a task that fails to start, and the others would wait for that one."""
-            if ended := re.match(r"srun: error: \S+ tasks? ([\d,-]+): (.*)", word):
-                for node in set(map(int, expand(f"[{ended[1]}]"))) - driver.greeted:
-                    driver.loop.call_later(0.5, lose_if_mute, line, node, ended[2])
-
-        def lose_if_mute(line: Connection, node: int, how: str) -> None:
-            if node not in driver.greeted:
-                driver.lose(line, range(node, node + 1), f"srun says: {how}")
-
-        env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)}
-        await driver.run_agents(range(len(self.hosts)), self._srun(), env | driver.launch_variables(), on_word)
+        env = slurm.for_srun(self.environ) | driver.launch_variables()
+        await driver.run_agents(range(len(self.launch.hosts)), self._srun(), env, _notice_ended_tasks)
 
     def _srun(self) -> list[str]:
         # muster ends the step itself, after the grace. An overlapping step need not wait for the shell's.
         common = ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole", "--cpu-bind=none"]
-        common += [f"--job-name={self.spec.name}", *[f"--mpi={self.mpi}"] * bool(self.mpi)]
+        common.append(f"--job-name={self.spec.name}")
+        if self.mpi_plugin:
+            common.append(f"--mpi={self.mpi_plugin}")
+        common += [*self.spec.launcher.launcher_args, *self.agent_command(slurm.RANK_VARIABLE)]
+        names, components = [host.name for host in self.launch.hosts], slurm.components(self.environ)
+        if not components:
+            return ["srun", *self._shape_to_allocate(names), "--input=0", *common]
         parts: list[str] = []
-        for index, group in enumerate(self.groups):
-            members = set(group)
-            tasks = [host.name for host in self.hosts if host.name in members]
-            if nodes := list(dict.fromkeys(tasks)):
-                shape = [f"--nodes={len(nodes)}", f"--ntasks={len(tasks)}"]
-                if self.allocates:  # only this keeps the hosts in our order
-                    cpus = self.spec.cpus_per_node or (self.hosts[0].slots if tasks == nodes else 1) or 1
-                    shape[0] = f"--cpus-per-task={cpus}"
-                    shape += ["--distribution=arbitrary", f"--nodelist={','.join(tasks)}"]
-                else:
-                    shape += [f"--ntasks-per-node={len(tasks) // len(nodes)}", "--distribution=block"]
-                    shape += [f"--nodelist={','.join(nodes)}"] * (nodes != group)
-                shape += self._all_gpus(index)
-                shape += ["--input=none" if parts else "--input=0"]
-                shape += ["--overcommit"] * (tasks != nodes)
-                shape += [f"--het-group={index}"] * (len(self.groups) > 1)
-                parts += [":", *shape, *common, *self.spec.launcher_args, *self.agent_command("SLURM_PROCID")]
+        for index, component in enumerate(components):
+            members = set(component)
+            if tasks := [name for name in names if name in members]:
+                shape = self._shape(tasks, component, index if len(components) > 1 else None)
+                parts += [":", *shape, "--input=none" if parts else "--input=0", *common]
         return ["srun", *parts[1:]]
 
-    def _all_gpus(self, component: int) -> list[str]:
-        """A step inherits --gpus-per-task, and a node's one task would get the GPUs of one task only."""
-        suffix = f"_HET_GROUP_{component}" * (len(self.groups) > 1)
-        model, _, each = os.environ.get(f"SLURM_GPUS_PER_TASK{suffix}", "").rpartition(":")
-        tasks = min(slurm_counts(os.environ.get(f"SLURM_TASKS_PER_NODE{suffix}", "")), default=1)
-        if not each.isdigit():
-            return []
-        return [f"--gpus-per-node={model}{':' * bool(model)}{int(each) * tasks}", "--gpu-bind=none"]
+    def _shape_to_allocate(self, tasks: list[str]) -> list[str]:
+        """Only an arbitrary distribution keeps the hosts in our order."""
+        is_one_to_a_node = len(set(tasks)) == len(tasks)
+        cpus = self.spec.resources.cpus_per_node or (self.launch.hosts[0].slots if is_one_to_a_node else 1) or 1
+        shape = [f"--cpus-per-task={cpus}", f"--ntasks={len(tasks)}"]
+        shape += ["--distribution=arbitrary", f"--nodelist={','.join(tasks)}"]
+        return shape if is_one_to_a_node else [*shape, "--overcommit"]
+
+    def _shape(self, tasks: list[str], component: list[str], het_group: int | None) -> list[str]:
+        nodes = list(dict.fromkeys(tasks))
+        shape = [f"--nodes={len(nodes)}", f"--ntasks={len(tasks)}"]
+        shape += [f"--ntasks-per-node={len(tasks) // len(nodes)}", "--distribution=block"]
+        if nodes != component:
+            shape.append(f"--nodelist={','.join(nodes)}")
+        # A step inherits --gpus-per-task, and a node's one task would get the GPUs of one task only.
+        if gpus := slurm.gpus_of_all_tasks(self.environ, het_group):
+            shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"]
+        if tasks != nodes:
+            shape.append("--overcommit")
+        if het_group is not None:
+            shape.append(f"--het-group={het_group}")
+        return shape
 
 
-def requeue() -> None:
-    say("requeueing the job")  # Slurm ends us before we could say more
-    try:
-        subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise MusterError(f"cannot requeue the job: {error}. Was it submitted with --requeue?", code=1) from None
+def _notice_ended_tasks(connection: Connection, line: str) -> None:
+    """srun outlives a task that fails to start, and the others would wait for that one."""
+    if ended := re.match(r"srun: error: \S+ tasks? ([\d,-]+): (.*?(\d*))$", line):
+        for node in map(int, expand(f"[{ended[1]}]")):
+            connection.end_if_mute(node, f"srun says: {ended[2]}", int(ended[3] or 1), _FIRST_WORD)

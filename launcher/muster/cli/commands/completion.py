@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from muster.cli import profile
 from muster.cli.parser import HelpAsked, Parser
 from muster.records import store as records
+from muster.words import printable
 
 # With no answer from us, each falls back on file names.
 _SCRIPTS = {
@@ -54,7 +55,11 @@ def _candidates(parser: Parser, before: list[str], word: str) -> list[str]:
         return re.findall(r"--[\w-]+", " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", parser.format_help())))
     if "JOB" in parser.format_usage():
         latest = records.all_records()[-20:]
-        return list(dict.fromkeys(name for record in latest for name in (record.job["name"], record.id)))
+        return list(
+            dict.fromkeys(
+                name for record in latest for name in (record.job["name"], record.id) if name == printable(name)
+            )
+        )
     return list(_SCRIPTS) if before[0] == "completion" else []
 
 

@@ -7,7 +7,6 @@ from muster.cli.on_every_node import ask_every_node
 from muster.cli.parser import Parser
 from muster.doctor import CHECKS, report
 from muster.extensions.checks import Finding
-from muster.job.extensions import Extensions
 
 
 def main(argv: list[str]) -> int:
@@ -23,13 +22,13 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options.add_placement(parser, taken=["nproc-per-node"])
     given = parser.parse_args(argv)
-    spec = settings.make_spec(given, ["doctor"], extensions=Extensions(enabled=False))
+    spec = settings.make_spec(settings.read(given), ["doctor"])
 
     request = {
-        "python": spec.python,
+        "python": spec.program.python,
         "names": [name for name in CHECKS if name in (given.only or CHECKS)],
         "timeout": given.timeout,
-        "mpi_flavour": spec.mpi_flavour,
+        "mpi_flavour": spec.launcher.mpi_flavour,
     }
     code, nodes = ask_every_node(spec, "muster.doctor.main", json.dumps(request))
     if not (nodes or given.json):

@@ -25,13 +25,12 @@ def main(argv: list[str]) -> int:
     given, command = parser.split(argv)
     if command and given.json:
         parser.error("--json prints the environment, so it takes no command")
-    spec = settings.make_spec(given, ["env"])
+    spec = settings.make_spec(settings.read(given), ["env"])
     environ = environment.for_node(spec, os.environ)
-    del environ["MUSTER_JOB_ID"]
-    if not which(spec.python, environ):
-        raise MusterError(f"there is no interpreter {spec.python}. Check --python.")
+    if not which(spec.program.python, environ):
+        raise MusterError(f"there is no interpreter {spec.program.python}. Check --python.")
 
-    cuda = Cuda(spec.python, environ)
+    cuda = Cuda(spec.program.python, environ)
     variables = {"PATH": environ.get("PATH", os.defpath)} | cuda.variables()
     for root, gap in cuda.cudnn_gaps.items():
         if gap:

@@ -7,7 +7,7 @@ import time
 from muster.cli import values
 from muster.cli.parser import Parser
 from muster.errors import MusterError, say
-from muster.job.logs import prefix_lines
+from muster.job.logs import Interleaver
 from muster.records import store as records
 
 
@@ -21,6 +21,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--rank", type=values.whole(0), help="that rank's output only")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     parser.add_argument("--label", action="store_true", help="put the rank before each line")
+    parser.add_argument("--debug", action="store_true", help="print the trace that MUSTER_DEBUG=1 kept instead")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each piece")
     given = parser.parse_args(argv)
     record = records.find(given.job)
@@ -29,21 +30,20 @@ def main(argv: list[str]) -> int:
     if record.job.get("one_of_several"):
         say(f"this is the output of {record.job['host']} alone; each node that was started by hand has its own record")
     offsets: dict[str, int] = {}
-    open_lines: dict[int, int | None] = {1: None, 2: None}  # the rank whose line is unfinished
+    streams = {1: (sys.stdout, Interleaver()), 2: (sys.stderr, Interleaver())}
     while True:
         follows = given.follow and records.Record(record.folder).state() == "running"
-        for rank, stream, data in record.output(offsets):
-            if rank < 0:
+        for rank, stream, data in record.output(offsets, "debug" if given.debug else "output"):
+            if rank == records.GAP:
                 say("some output is left out here; --log-dir keeps it all")
             elif given.rank in (None, rank) and given.json:
                 print(json.dumps({"rank": rank, "stream": stream, "text": data.decode(errors="replace")}))
             elif given.rank in (None, rank):
-                file = (sys.stdout if stream == 1 else sys.stderr).buffer
-                continues = open_lines[stream] == rank
-                file.write(b"\n" * (open_lines[stream] is not None and not continues))
-                file.write(prefix_lines(b"[%d] " % rank, data, not continues) if given.label else data)
-                file.flush()
-                open_lines[stream] = None if data.endswith(b"\n") else rank
+                file, lines = streams[stream]
+                file.buffer.write(lines.add(rank, data, b"[%d] " % rank if given.label else b""))
+                file.buffer.flush()
+        if given.debug and not (follows or offsets):
+            raise MusterError(f"job {record.id} kept no trace. Run it with MUSTER_DEBUG=1.", code=1)
         if not follows:
             return 0
         sys.stdout.flush()

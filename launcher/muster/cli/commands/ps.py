@@ -1,12 +1,14 @@
 """`muster ps`."""
 
 import json
+import re
 import shlex
 import time
 from typing import Any
 
 from muster.cli.parser import Parser
 from muster.records import store as records
+from muster.words import printable
 
 _RECENT = 20
 
@@ -35,8 +37,8 @@ def moment(when: float) -> str:
 def _table(jobs: list[dict[str, Any]]) -> str:
     rows = [["ID", "NAME", "STATE", "CODE", "RANKS", "STARTED", "TIME", "COMMAND"]]
     for job in jobs:
-        command = " ".join(shlex.join(job["command"]).split())
-        facts = [job["id"], job["name"], job["state"], job.get("code", ""), job.get("ranks", "")]
+        command = printable(re.sub(r"[ \t\n]+", " ", shlex.join(job["command"])))
+        facts = [job["id"], printable(job["name"]), job["state"], job.get("code", ""), job.get("ranks", "")]
         rows.append([*map(str, facts), moment(job["started"]), duration(job["seconds"]), command[:60]])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,10 +1,10 @@
 """`muster run`."""
 
 import argparse
-from functools import partial
 
 from muster.cli import options, settings
 from muster.cli.parser import Parser
+from muster.cli.start import start
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 
@@ -20,7 +20,7 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
     parser.set_defaults(kind="script")
     for flags, const, text in (
         (["-m", "--module"], "module", "SCRIPT is a module, as for python -m"),
-        (["--no-python", "--no_python"], "program", "SCRIPT is a program"),
+        (["--no-python"], "program", "SCRIPT is a program"),
     ):
         kind.add_argument(*flags, dest="kind", action="store_const", const=const, help=text)
     options.add_placement(parser)
@@ -31,28 +31,9 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
 def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     if not command:
         raise MusterError("there is nothing to run. Name a script, as in `muster run train.py`.")
-    spec = settings.make_spec(given, command, kind=given.kind)
-    if "name" in spec.sources:  # the nodes of a joined job know each other by it
-        spec.run_id = spec.name
-    return spec
-
-
-def start(spec: JobSpec, given: argparse.Namespace) -> int:
-    """Where every dialect ends up."""
-    show = None
-    if given.dry_run:
-        from muster.cli import dry_run
-
-        show = partial(dry_run.show, as_json=given.json)
-    if spec.ray.driver:
-        from muster.ray_program.program import run_driver
-
-        return run_driver(spec, show)
-    if show:
-        return show(spec)
-    from muster.session.run import run
-
-    return run(spec)
+    said = settings.read(given)
+    said.values["rdzv_id"] = said.values.get("name")  # the nodes of a joined job know each other by it
+    return settings.make_spec(said, command, given.kind)
 
 
 def main(argv: list[str]) -> int:

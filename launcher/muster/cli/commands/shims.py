@@ -2,15 +2,14 @@
 
 import os
 import shlex
-import sys
 
 from muster.cli.parser import Parser
+from muster.cli.start import muster_command
 from muster.errors import MusterError
 from muster.job.environment import SHIM_MARK
 from muster.system import files
-from muster.system.bootstrap import python_calling
 
-PEERS = ("torchrun", "deepspeed")
+_COMMANDS = ("torchrun", "deepspeed")
 
 
 def main(argv: list[str]) -> int:
@@ -29,9 +28,9 @@ def main(argv: list[str]) -> int:
         if (held := os.listdir(folder)) and not any(name.startswith(SHIM_MARK) for name in held):
             raise MusterError(f"{folder} already holds {min(held)}. Give the shims a folder of their own.")
         files.replace(os.path.join(folder, SHIM_MARK), "", 0o666)
-        for peer in PEERS:
-            command = shlex.join([*python_calling(sys.executable, "muster.cli"), peer])
-            files.replace(os.path.join(folder, peer), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
+        for name in _COMMANDS:
+            command = shlex.join([*muster_command(), name])
+            files.replace(os.path.join(folder, name), f'#!/bin/sh\nexec {command} "$@"\n', 0o777)
     except OSError as error:
         raise MusterError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     print(f'export PATH={shlex.quote(folder)}:"$PATH"')

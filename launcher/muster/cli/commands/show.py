@@ -7,7 +7,7 @@ from typing import Any
 from muster.cli.commands.ps import duration, moment
 from muster.cli.parser import Parser
 from muster.records import store as records
-from muster.words import fold, fold_numbers, size_text
+from muster.words import fold, fold_numbers, printable, size_text
 
 # Later stages are drawn over earlier ones, since they overlap.
 _MARKS = {"connect": "c", "join": "j", "import": "i", "build": "b", "run": "="}
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args(argv)
     record = records.find(given.job)
     job = record.summary() | {"attempts": record.attempts()}
-    print(json.dumps(job, indent=2) if given.json else "\n".join(_describe(job)))
+    print(json.dumps(job, indent=2) if given.json else "\n".join(map(printable, _describe(job))))
     return 0
 
 
@@ -42,8 +42,8 @@ def _describe(job: dict[str, Any]) -> list[str]:
         lines += _bars(attempts[0]["nodes"], attempts[0]["started"] - job["started"])
         lines += _usage(last.get("usage", []))
     for attempt in attempts[:-1]:
-        lines += ["", f"attempt {attempt['number']}: {attempt.get('cause', '')}"]
-    return lines + (["", f"cause: {job['cause']}"] if job.get("cause") else [])
+        lines += ["", *f"attempt {attempt['number']}: {attempt.get('cause', '')}".split("\n")]
+    return lines + (["", *f"cause: {job['cause']}".split("\n")] if job.get("cause") else [])
 
 
 def _bars(nodes: list[dict[str, Any]], run_at: float) -> list[str]:

@@ -7,8 +7,9 @@ from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.frontend.control_socket import ask_job
 from muster.protocol import messages as m
+from muster.protocol.endings import Outcome, Reason
 from muster.records import store as records
-from muster.words import beneath
+from muster.words import beneath, exit_status, printable
 
 
 def main(argv: list[str]) -> int:
@@ -19,10 +20,12 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args(argv)
     record, *others = records.running(given.job)
     if others:
-        jobs = beneath(f"{each.id}  {each.job['name']}, on {each.job['host']}" for each in [record, *others])
+        jobs = beneath(f"{each.id}  {printable(each.job['name'])}, on {each.job['host']}" for each in [record, *others])
         raise MusterError(f"several running jobs could be meant:{jobs}\nGive the id of one.")
     number = int(signal.SIGKILL if given.kill else signal.SIGTERM)
-    end = ask_job(record, m.Halt(number, 128 + number, "stopped by `muster stop`."), m.Finished, timeout=None)
-    said = f"job {record.id} ({record.job['name']}) has ended with code {end.code}"
-    print(json.dumps({"id": record.id, "code": end.code}) if given.json else said)
+    request = m.StopJob(Outcome(Reason.STOP_COMMAND, exit_status(-number)), number)
+    ended = ask_job(record, request, lambda message: isinstance(message, m.JobEnded), timeout=None)[-1]
+    assert isinstance(ended, m.JobEnded)
+    said = printable(f"job {record.id} ({record.job['name']}) has ended with code {ended.outcome.code}")
+    print(json.dumps({"id": record.id, "code": ended.outcome.code}) if given.json else said)
     return 0

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 from muster.agent.node_setup import check_script
 from muster.backends.queue import Queue
 from muster.cli.commands import run
+from muster.cli.start import muster_command
 from muster.errors import MusterError
 
 # sbatch's options that take no value, or take one only after "=".
@@ -16,7 +18,8 @@ _SBATCH_SWITCHES = (
     "--oversubscribe --parsable --propagate --reboot --requeue --spread-job --stepmgr --test-only "
     "--use-min-nodes --verbose -H -O -Q -k -s -v"
 )
-_OURS_ALONE = ("--backend", "--wait", "--dry-run", "--json")
+# These have done their work when the job is queued. The values of --env go by another way.
+_USED_UP = ("--backend", "--wait", "--dry-run", "--json", "--env")
 
 
 def main(argv: list[str]) -> int:
@@ -31,25 +34,28 @@ def main(argv: list[str]) -> int:
     foreign = [group for group in groups if group not in ours]
     given = parser.parse_args([word for group in ours for word in group])
     spec = run.make_spec(given, command)
-    again = [group for group in ours if group[0].partition("=")[0] not in _OURS_ALONE]
-    moves = spec.setup or spec.wrapper or any(word.startswith(("-D", "--chdir")) for word in argv + spec.sbatch)
-    if spec.kind == "script" and not (moves or os.path.isabs(command[0])):
-        check_script(spec, os.environ)  # now, and not after hours in the queue
+    moves = (
+        spec.environment.setup
+        or spec.environment.wrapper
+        or any(word.startswith(("-D", "--chdir")) for word in [*argv, *spec.launcher.sbatch])
+    )
+    if spec.program.kind == "script" and not (moves or os.path.isabs(command[0])):
+        check_script(spec.program, os.environ)  # now, and not after hours in the queue
     queue: Queue
     names_ray = spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")
-    if spec.backend == "ray" or (spec.backend == "auto" and names_ray):
+    if spec.resources.backend == "ray" or (spec.resources.backend == "auto" and names_ray):
         from muster.backends.ray.queue import RayQueue
 
         if foreign:
             if foreign[0][0].startswith(("--runtime-env", "--working-dir")):
                 raise MusterError(f"that is Ray's option. Type `ray job submit {foreign[0][0]} ... -- muster run ...`.")
             parser.error(f"unrecognized arguments: {foreign[0][0]}")
-        queue = RayQueue(spec, again)
-    elif spec.backend == "slurm" or (spec.backend == "auto" and shutil.which("sbatch")):
+        queue = RayQueue(spec, _without(ours, *_USED_UP, "--ray-address"))
+    elif spec.resources.backend == "slurm" or (spec.resources.backend == "auto" and shutil.which("sbatch")):
         from muster.backends.slurm.queue import SlurmQueue
 
-        spec.sbatch += [word for group in foreign for word in group]
-        queue = SlurmQueue(spec, again)
+        launcher = replace(spec.launcher, sbatch=[*spec.launcher.sbatch, *_without(foreign)])
+        queue = SlurmQueue(replace(spec, launcher=launcher), muster_command(), _without(ours, *_USED_UP))
     else:
         raise MusterError("jobs are submitted to Slurm or to Ray. Give --backend slurm, or --ray-address.")
     if given.dry_run:
@@ -65,6 +71,10 @@ def main(argv: list[str]) -> int:
         return queue.follow(job)
     except KeyboardInterrupt:
         raise MusterError(f"job {job} goes on; `{queue.how_to_stop(job)}` ends it.", code=130) from None
+
+
+def _without(groups: list[list[str]], *flags: str) -> list[str]:
+    return [word for group in groups if group[0].partition("=")[0] not in flags for word in group]
 
 
 def _takes_value(option: str) -> bool:

@@ -14,7 +14,7 @@ from muster.cli import options
 from muster.cli.parser import Parser
 from muster.errors import MusterError, say
 from muster.job.environment import SHIM_MARK
-from muster.job.spec import JobSpec, Kind
+from muster.job.spec import Kind
 from muster.system import files
 
 # The flags, the value's name (none for a switch), how to read it, and the help.
@@ -22,34 +22,35 @@ DialectOption = tuple[str, str, Callable[[str], Any] | None, str]
 
 
 class DialectParser(Parser):
-    """The peer's options, and then muster's own. One of the peer's that was not given is None."""
+    """torchrun's or deepspeed's options, and then muster's own. One of theirs that was not given is None."""
 
-    def __init__(self, peer: str, example: str, table: list[DialectOption]) -> None:
-        description = f"Start a job from {peer}'s arguments. muster's own options may stand among them."
-        usage = f"muster {peer} [options] SCRIPT [ARGUMENTS...]"
-        super().__init__(peer, description, example, usage=usage)
-        self.peer = peer
+    def __init__(self, launcher: str, example: str, table: list[DialectOption]) -> None:
+        description = f"Start a job from {launcher}'s arguments. muster's own options may stand among them."
+        usage = f"muster {launcher} [options] SCRIPT [ARGUMENTS...]"
+        super().__init__(launcher, description, example, usage=usage)
+        self.launcher = launcher
         for flags, metavar, read, text in table:
             long = [flag[2:] for flag in flags.split() if flag.startswith("--")]
             spellings = [f"--{name.replace(*pair)}" for name in long for pair in ("_-", "-_")]
             how: dict[str, Any] = {"metavar": metavar, "type": read} if metavar else {"action": "store_true"}
             self.add_argument(*dict.fromkeys([*flags.split(), *spellings]), default=None, help=text, **how)
-        self.of_peer = self.options()
+        self.their_options = self.options()
         options.add_placement(self)
         options.add_job(self)
 
     def read(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         self.argv = argv
         groups, command = self.group(argv)
-        self.words = [[self._in_full(word), *value] for word, *value in groups]
-        for flag in (word.partition("=")[0] for word, *_ in self.words):
+        self.command = list(command)
+        self.groups = [[self._in_full(word), *value] for word, *value in groups]
+        for flag in (word.partition("=")[0] for word, *_ in self.groups):
             meanings = {known.replace("_", "-") for known in self.options() if known.startswith(flag)}
             if len(meanings) > 1 and flag not in self.options():
                 raise MusterError(f"{flag} could mean {', '.join(sorted(meanings))}. Write it out.")
-        given = self.parse_args([word for group in self.words for word in group])
+        given = self.parse_args([word for group in self.groups for word in group])
         if not (command or getattr(given, "print_completion", None)):
             raise MusterError(f"there is nothing to run. Name a script, as in `{self.prog} train.py`.")
-        # The peers' argparse drops one `--`, whether it stands before the script or right after it.
+        # Their argparse drops one `--`, whether it stands before the script or right after it.
         if command[1:2] == ["--"] and argv[-len(command) - 1 : -len(command)] != ["--"]:
             del command[1]
         return given, command
@@ -59,11 +60,11 @@ class DialectParser(Parser):
         return super().action(f"-{switches[1]}" if switches else self._in_full(word))
 
     def _in_full(self, word: str) -> str:
-        """A prefix means the peer's option wherever it would without muster's."""
+        """A prefix means their option wherever it would without muster's."""
         prefix, equals, value = word.partition("=")
-        for known in (self.of_peer, self.options()) if re.fullmatch(r"--\S+", prefix) else ():
+        for known in (self.their_options, self.options()) if re.fullmatch(r"--\S+", prefix) else ():
             matches = {self._option_string_actions[flag]: flag for flag in known if flag.startswith(prefix)}
-            if prefix in known:
+            if self.respell(prefix) in known:
                 break
             if len(matches) == 1:
                 return f"{matches.popitem()[1]}{equals}{value}"
@@ -72,18 +73,20 @@ class DialectParser(Parser):
     def hand_over(self, given: argparse.Namespace, what: str) -> int:
         """Become the real command, with the same arguments."""
         said = f"{what} is not something that muster does itself"
-        flags = [word.partition("=")[0] for word, *_ in self.words if word.startswith("--")]
-        if ours := [flag for flag in flags if flag not in (*self.of_peer, "--dry-run", "--json")]:
-            raise MusterError(f"{said}, and the real {self.peer} has no {ours[0]}. Leave out one of the two.")
-        if not (real := find_real(self.peer)):
-            raise MusterError(f"{said}, and the real {self.peer} is not on PATH. Install it.", code=127)
+        flags = [word.partition("=")[0] for word, *_ in self.groups if word.startswith("--")]
+        if ours := [flag for flag in flags if flag not in (*self.their_options, "--dry-run", "--json")]:
+            raise MusterError(f"{said}, and the real {self.launcher} has no {ours[0]}. Leave out one of the two.")
+        if not (real := find_real(self.launcher)):
+            raise MusterError(f"{said}, and the real {self.launcher} is not on PATH. Install it.", code=127)
         say(f"{said}; handing over to {real}")
         command = [real, *self.argv]
         if given.dry_run:
-            for flag in {"--dry-run", "--json"}.intersection(flags, command):
+            for flag in {"--dry-run", "--dry_run", "--json"}.intersection(
+                self.argv[: len(self.argv) - len(self.command)]
+            ):
                 command.remove(flag)
             line = shlex.join(command)
-            print(json.dumps({"backend": self.peer, "commands": [line]}, indent=2) if given.json else line)
+            print(json.dumps({"backend": self.launcher, "commands": [line]}, indent=2) if given.json else line)
             return 0
         try:
             os.execv(real, command)
@@ -97,19 +100,20 @@ def kind_of(given: argparse.Namespace) -> Kind:
     return "module" if given.module else "program" if given.no_python else "script"
 
 
-def find_real(peer: str) -> str | None:
+def find_real(launcher: str) -> str | None:
     """The one beside muster, or else the first on PATH that is no shim."""
     for folder in [os.path.dirname(sys.executable), *os.get_exec_path()]:
-        if found := shutil.which(peer, path=folder or "."):
+        if found := shutil.which(launcher, path=folder or "."):
             if not os.path.exists(os.path.join(os.path.dirname(os.path.realpath(found)), SHIM_MARK)):
                 return found
     return None
 
 
-def adopt_python(spec: JobSpec) -> None:
-    """Where muster lives apart from the peer, as under pipx, ranks get the interpreter that the peer would give."""
-    real = None if "python" in spec.sources else find_real(spec.dialect)
+def python_of(launcher: str) -> str:
+    """Where muster lives apart from the real command, as under pipx, ranks get the interpreter that it would give."""
+    real = find_real(launcher)
     if real and os.path.dirname(real) != os.path.dirname(sys.executable):
         # conda, and pip where the path is long, write a shell script that execs the interpreter.
         if named := re.match(r"""#!(?:/bin/sh\n'''exec' "?)?(/[^\s"]+/python[\d.]*)["\s]""", files.read(real)):
-            spec.python = named[1]
+            return named[1]
+    return sys.executable

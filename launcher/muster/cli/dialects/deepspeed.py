@@ -1,21 +1,24 @@
 """`muster deepspeed`."""
 
 import argparse
-import dataclasses
 import os
 import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 from muster.agent.binding import cpu_list
-from muster.cli import settings, values
-from muster.cli.commands import run
+from muster.cli import options, settings, values
 from muster.cli.dialects import deepspeed_env, deepspeed_hosts
-from muster.cli.dialects.base import DialectOption, DialectParser, adopt_python, kind_of
+from muster.cli.dialects.base import DialectOption, DialectParser, kind_of, python_of
+from muster.cli.layers import Settings
+from muster.cli.start import start
 from muster.errors import MusterError, say
-from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec
+from muster.job.dialect import DEEPSPEED
+from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec, NodeRange
+from muster.system import address
 
 _LAUNCHERS = ("pdsh", "slurm", "openmpi", "mpich", "impi", "mvapich")
 _LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -74,76 +77,92 @@ def main(argv: list[str]) -> int:
         return parser.hand_over(given, "autotuning")
     if (accelerator := os.environ.get("DS_ACCELERATOR") or "cuda") not in ("cuda", "xpu", "cpu"):
         return parser.hand_over(given, f"sharing out {accelerator} devices")
-    spec = settings.make_spec(given, command, dialect="deepspeed", kind=kind_of(given))
-    adopt_python(spec)
-    spec.local_rank_flag = not given.no_local_rank
-    spec.quiet |= given.quiet or given.log_level in _LEVELS[2:]
-    spec.master_addr = given.master_addr or spec.master_addr
-    spec.master_port = given.master_port or spec.master_port
-    if given.bind_cores_to_rank:
-        spec.bind = f"cores:{given.bind_core_list}" if given.bind_core_list else "cores"
-    if given.enable_each_rank_log not in (None, "", "None"):
-        spec.logs.stem = os.path.abspath(os.path.join(given.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S")))
-    if _place(spec, given):
-        _set_launcher(spec, given)
-    _set_environment(spec, given)
+    spec = make_spec(given, command)
     with _pid_file() if given.save_pid and not given.dry_run else nullcontext():
-        return run.start(spec, given)
+        return start(spec, given)
 
 
-def _place(spec: JobSpec, given: argparse.Namespace) -> bool:
-    """Choose the hosts. Returns whether a launcher is to reach them."""
-    if given.hostfile is not None and spec.sources.get("hosts") == "the command line":
+def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+    same_meaning = {
+        "nproc_per_node": given.num_gpus,
+        "master_addr": given.master_addr or None,
+        "master_port": given.master_port or None,
+        "quiet": given.quiet or given.log_level in _LEVELS[2:] or None,
+    }
+    said = settings.read(given, same_meaning)
+    if "python" not in said.values:
+        said.values["python"] = python_of("deepspeed")
+    if given.bind_cores_to_rank:
+        said.values["bind"] = f"cores:{given.bind_core_list}" if given.bind_core_list else "cores"
+    _add_environment(said, given)
+    spec = settings.make_spec(said, command, kind_of(given), DEEPSPEED)
+    if given.enable_each_rank_log not in (None, "", "None"):
+        stem = os.path.abspath(os.path.join(given.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S")))
+        spec = replace(spec, logs=replace(spec.logs, stem=stem))
+    spec, needs_launcher = _with_hosts(spec, given)
+    if given.no_local_rank or (needs_launcher and given.launcher != "pdsh"):
+        spec = replace(spec, dialect=DEEPSPEED._replace(local_rank_flag=None))
+    return _with_launcher(spec, given) if needs_launcher else spec
+
+
+def _with_hosts(spec: JobSpec, given: argparse.Namespace) -> tuple[JobSpec, bool]:
+    """And whether a launcher is to reach them."""
+    resources, rendezvous = spec.resources, spec.rendezvous
+    if given.hostfile is not None and "hosts" in options.typed(given):
         raise MusterError("--hosts and --hostfile both name the hosts. Give one of them.")
-    pool = spec.hosts if spec.hosts and given.hostfile is None else deepspeed_hosts.from_hostfile(given)
-    spec.nproc = given.num_gpus or spec.nproc
+    pool = resources.hosts if resources.hosts and given.hostfile is None else deepspeed_hosts.from_hostfile(given)
     if given.no_ssh:
         if given.node_rank is None:
             raise MusterError("with --no_ssh, each node must know its place. Give --node_rank.")
-        spec.node_rank = given.node_rank
-    is_driven = spec.backend not in ("auto", "local")
-    wants_others = is_driven or (given.num_nodes or 1) > 1 or spec.nnodes
+        rendezvous = replace(rendezvous, node_rank=given.node_rank)
+    wants_others = resources.names_a_backend or (given.num_nodes or 1) > 1 or resources.nnodes
     if not pool and wants_others and not (given.include or given.exclude):  # a scheduler is to name them
-        spec.hosts, spec.nnodes = [], (given.num_nodes,) * 2 if given.num_nodes else spec.nnodes
-        return not given.no_ssh
+        nnodes = NodeRange(given.num_nodes, given.num_nodes) if given.num_nodes else resources.nnodes
+        return replace(
+            spec, resources=replace(resources, hosts=(), nnodes=nnodes), rendezvous=rendezvous
+        ), not given.no_ssh
     if not pool:
-        spec.master_addr = None  # deepspeed, too, keeps to loopback then
-    spec.hosts = deepspeed_hosts.select(pool or [deepspeed_hosts.this_host(given)], given)
+        rendezvous = replace(rendezvous, master_addr=None)  # deepspeed, too, keeps to loopback then
+    hosts = deepspeed_hosts.select(pool or [deepspeed_hosts.this_host(given)], given)
+    spec = replace(spec, resources=replace(resources, hosts=hosts), rendezvous=rendezvous)
     if given.no_ssh:
-        return False
-    if is_driven or given.force_multi or len(spec.hosts) > 1 or not deepspeed_hosts.is_here(spec.hosts[0]):
-        return True
-    spec.hosts, spec.ssh_args = [dataclasses.replace(spec.hosts[0], name="localhost", user=None)], []
-    return False
+        return spec, False
+    if resources.names_a_backend or given.force_multi or len(hosts) > 1 or not address.is_this_host(hosts[0].name):
+        return spec, True
+    here = replace(resources, hosts=[hosts[0]._replace(name="localhost", user=None)])
+    return replace(spec, resources=here, launcher=replace(spec.launcher, ssh_args=())), False
 
 
-def _set_launcher(spec: JobSpec, given: argparse.Namespace) -> None:
-    if given.launcher != "pdsh":
-        spec.local_rank_flag = False
-        spec.backend = "slurm" if given.launcher == "slurm" else "mpi"
-        spec.mpi_flavour = spec.mpi_flavour if given.launcher == "slurm" else given.launcher
-    elif spec.backend == "auto" and spec.hosts:
-        spec.backend = "pdsh" if shutil.which("pdsh") else "ssh"
-    spec.launcher_args += given.launcher_args or []
+def _with_launcher(spec: JobSpec, given: argparse.Namespace) -> JobSpec:
+    backend, launcher = spec.resources.backend, spec.launcher
+    if given.launcher == "slurm":
+        backend = "slurm"
+    elif given.launcher != "pdsh":
+        backend, launcher = "mpi", replace(launcher, mpi_flavour=given.launcher)
+    elif backend == "auto" and spec.resources.hosts:
+        backend = "pdsh" if shutil.which("pdsh") else "ssh"
     port = ["-p", str(given.ssh_port)] if given.ssh_port else []
-    spec.ssh_args = [*port, *spec.ssh_args, *os.environ.get("PDSH_SSH_ARGS_APPEND", "").split()]
-    path = ":".join(filter(None, [spec.cwd, os.environ.get("PYTHONPATH")]))
-    spec.env_templates.setdefault("PYTHONPATH", deepspeed_env.literal(path))
+    launcher = replace(
+        launcher,
+        launcher_args=[*launcher.launcher_args, *(given.launcher_args or ())],
+        ssh_args=[*port, *launcher.ssh_args, *os.environ.get("PDSH_SSH_ARGS_APPEND", "").split()],
+    )
+    path = deepspeed_env.literal(":".join(filter(None, [spec.program.cwd, os.environ.get("PYTHONPATH")])))
+    environment = replace(spec.environment, env_templates={"PYTHONPATH": path, **spec.environment.env_templates})
+    return replace(spec, resources=replace(spec.resources, backend=backend), launcher=launcher, environment=environment)
 
 
-def _set_environment(spec: JobSpec, given: argparse.Namespace) -> None:
+def _add_environment(said: Settings, given: argparse.Namespace) -> None:
     if script := given.venv_script:
         # It may come with arguments, as in "/opt/conda/bin/activate training".
         first, *rest = [script] if os.path.exists(script) else script.split() or [script]
-        spec.setup.append(shlex.join(["source", os.path.expanduser(first), *rest]))
+        said.values["setup"] = [*said.values.get("setup", ()), shlex.join(["source", os.path.expanduser(first), *rest])]
     paths = deepspeed_env.find(os.environ)
     if not paths and (named := os.environ.get("DS_ENV_FILE")):
         say(f"DS_ENV_FILE names {named}, which is neither at home nor here")
     for path in paths:
         for name, template in deepspeed_env.read(path).items():
-            spec.env_templates[name] = template
-            if name not in spec.env:
-                spec.sources[f"env {name}"] = path
+            said.put_template(name, template, path)
 
 
 @contextmanager

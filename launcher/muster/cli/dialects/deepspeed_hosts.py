@@ -1,18 +1,16 @@
 """Which hosts and slots a deepspeed command selects."""
 
 import argparse
-import dataclasses
 import os
 import re
-import socket
 from argparse import ArgumentTypeError
+from collections.abc import Sequence
 
 from muster.agent.binding import numa_nodes
 from muster.errors import MusterError
 from muster.job import devices
 from muster.job.hosts import Host, read_hostfile
 from muster.job.spec import MAX_RANKS_PER_NODE
-from muster.system import address
 from muster.words import fold, fold_numbers
 
 DEFAULT_HOSTFILE = "/job/hostfile"
@@ -50,7 +48,7 @@ def this_host(given: argparse.Namespace) -> Host:
     return Host("localhost", (size.isdecimal() and int(size)) or len(numa_nodes()))
 
 
-def select(pool: list[Host], given: argparse.Namespace) -> list[Host]:
+def select(pool: Sequence[Host], given: argparse.Namespace) -> list[Host]:
     """The hosts in the pool's order, each with its `devices`."""
     include, exclude = given.include, given.exclude
     if include and exclude:
@@ -75,14 +73,10 @@ def select(pool: list[Host], given: argparse.Namespace) -> list[Host]:
             is_kept, slots = named is None or bool(named and slots - named), slots - (named or set())
         if is_kept:
             chosen = list(range(given.num_gpus)) if given.num_gpus else sorted(slots)
-            hosts.append(dataclasses.replace(host, slots=len(chosen) or None, devices=chosen or None))
+            hosts.append(host._replace(slots=len(chosen) or None, devices=tuple(chosen) or None))
     if not hosts:
         raise MusterError("--exclude leaves no slot. Exclude fewer.")
     if (given.num_nodes or 0) > len(hosts):
         known = fold(host.name for host in hosts)
         raise MusterError(f"--num_nodes is {given.num_nodes}, but the hostfile has only {known}. Ask for fewer.")
     return hosts[: given.num_nodes]
-
-
-def is_here(host: Host) -> bool:
-    return host.name in ("localhost", socket.gethostname()) or any(map(address.is_own, address.resolve(host.name)))

@@ -7,28 +7,21 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from muster.cli import settings, values
-from muster.cli.commands import run
 from muster.cli.dialects import torchrun_options
-from muster.cli.dialects.base import adopt_python, kind_of
+from muster.cli.dialects.base import kind_of, python_of
+from muster.cli.start import start
 from muster.errors import MusterError
-from muster.job.spec import JobSpec
+from muster.job.dialect import TORCHRUN
+from muster.job.logs import LogOptions
+from muster.job.spec import ONE_NODE, JobSpec, NodeRange, Program, RendezvousOptions
 from muster.job.variables import fill_in
 from muster.system import files
 
 T = TypeVar("T")
-_SAME_MEANING = {
-    "nnodes": "nnodes",
-    "nproc_per_node": "nproc",
-    "max_restarts": "max_restarts",
-    "role": "role",
-    "numa_binding": "bind",
-    "signals_to_handle": "stop_signals",
-    "shutdown_timeout": "grace",
-    "virtual_local_rank": "virtual_local_rank",
-}
 
 
 def main(argv: list[str]) -> int:
@@ -36,15 +29,35 @@ def main(argv: list[str]) -> int:
     given.rdzv_conf = given.rdzv_conf or {}
     if what := _beyond_us(given):
         return parser.hand_over(given, what)
-    fields = {field: getattr(given, name) for name, field in _SAME_MEANING.items()}
-    fields = {field: value for field, value in fields.items() if value is not None}
-    spec = settings.make_spec(given, command, dialect="torchrun", **fields)
-    if not any(host.slots for host in spec.hosts):
-        spec.nproc = spec.nproc or 1
-    _set_command(spec, given)
-    _set_rendezvous(spec, given)
-    _set_logs(spec, given)
-    return run.start(spec, given)
+    return start(make_spec(given, command), given)
+
+
+def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+    same_meaning = {
+        "nnodes": given.nnodes,
+        "nproc_per_node": given.nproc_per_node,
+        "max_restarts": given.max_restarts,
+        "role": given.role,
+        "bind": given.numa_binding,
+        "stop_signals": given.signals_to_handle,
+        "grace": given.shutdown_timeout,
+        "virtual_local_rank": given.virtual_local_rank,
+        "log_dir": os.path.abspath(given.log_dir) if given.log_dir else None,
+    }
+    said = settings.read(given, same_meaning)
+    if not any(host.slots for host in said.values.get("hosts", ())):
+        said.values.setdefault("nproc_per_node", 1)
+    if "python" not in said.values:
+        said.values["python"] = (not given.run_path and os.environ.get("PYTHON_EXEC")) or python_of("torchrun")
+    spec = settings.make_spec(said, command, "script" if given.run_path else kind_of(given), TORCHRUN)
+    nnodes, rendezvous = _rendezvous(spec, given)
+    return replace(
+        spec,
+        program=_program(spec.program),
+        resources=replace(spec.resources, nnodes=nnodes),
+        rendezvous=_with_timeouts(rendezvous, given),
+        logs=_logs(spec.logs, given),
+    )
 
 
 def _beyond_us(given: argparse.Namespace) -> str | None:
@@ -65,17 +78,12 @@ def _beyond_us(given: argparse.Namespace) -> str | None:
     return None
 
 
-def _set_command(spec: JobSpec, given: argparse.Namespace) -> None:
-    adopt_python(spec)
-    if not given.run_path:
-        spec.kind = kind_of(given)
-        if "python" not in spec.sources:
-            spec.python = os.environ.get("PYTHON_EXEC") or spec.python
+def _program(program: Program) -> Program:
     # A wrapper, such as a profiler's, must run once for each rank; and one fork server serves one script.
-    is_wrapper = "PYTHON_EXEC" in os.environ and not _is_python(spec.python)
-    if spec.kind != "program" and (is_wrapper or fill_in(spec.command[0], 0) != spec.command[0]):
-        spec.command = spec.python_command
-        spec.kind, spec.python = "program", sys.executable
+    is_wrapper = "PYTHON_EXEC" in os.environ and not _is_python(program.python)
+    if program.kind != "program" and (is_wrapper or fill_in(program.target, 0) != program.target):
+        return Program(program.python_command, "program", sys.executable, program.cwd)
+    return program
 
 
 def _is_python(program: str) -> bool:
@@ -83,37 +91,49 @@ def _is_python(program: str) -> bool:
     return bool(re.fullmatch(r"python[\d.]*", os.path.basename(program))) and not is_script
 
 
-def _set_rendezvous(spec: JobSpec, given: argparse.Namespace) -> None:
-    conf, endpoint = given.rdzv_conf, given.rdzv_endpoint
-    is_driven = bool(spec.hosts) or spec.backend not in ("auto", "local") or bool(spec.ray.address)
-    if not is_driven:
-        spec.nnodes = spec.nnodes or (1, 1)
-    is_alone = spec.nnodes == (1, 1)
-    is_static = given.rdzv_backend != "c10d"
-    spec.run_id = given.rdzv_id or (None if is_driven else "none")
-    if given.standalone and spec.nnodes and spec.nnodes[0] > 1:
-        raise MusterError(f"--standalone is for one node, but --nnodes is {spec.nnodes[0]}. Leave out one.")
-    if given.standalone or (is_alone and is_static and not endpoint and given.master_port is None):
+def _rendezvous(spec: JobSpec, given: argparse.Namespace) -> tuple[NodeRange | None, RendezvousOptions]:
+    endpoint, is_driven, is_static = given.rdzv_endpoint, spec.names_other_nodes, given.rdzv_backend != "c10d"
+    nnodes = spec.resources.nnodes or (None if is_driven else ONE_NODE)
+    asked = replace(spec.rendezvous, rdzv_id=given.rdzv_id or (None if is_driven else "none"))
+    if given.standalone and nnodes and nnodes.min > 1:
+        raise MusterError(f"--standalone is for one node, but --nnodes is {nnodes.min}. Leave out one.")
+    if given.standalone or (nnodes == ONE_NODE and is_static and not endpoint and given.master_port is None):
         if given.node_rank and not given.standalone:  # it would train alone, and seem to be part of a job
             raise MusterError(f"--node-rank is {given.node_rank}, but --nnodes is 1. Give the number of nodes.")
-        spec.run_id, spec.local_addr, spec.nnodes = str(uuid.uuid4()), given.local_addr, (1, 1)
-    elif is_static:
+        return ONE_NODE, replace(asked, rdzv_id=str(uuid.uuid4()), local_addr=given.local_addr)
+    if is_static:
         host, port = (given.master_addr or "").strip("[]"), given.master_port
         if endpoint:
             host, port = _read("--rdzv-endpoint", lambda text: values.endpoint(text, port or 29500), endpoint)
-        spec.master_addr, spec.master_port = host or spec.master_addr, port or spec.master_port
-        if given.node_rank is not None:
-            spec.node_rank = given.node_rank
-        if spec.nnodes and not is_driven and (host or port or given.node_rank is not None):
-            spec.nnodes = spec.nnodes[1], spec.nnodes[1]  # a static job is never elastic
-    elif not is_driven:
-        spec.endpoint = _read("--rdzv-endpoint", values.endpoint, endpoint or "localhost")
-        spec.local_addr = given.local_addr
-        if "is_host" in conf:
-            spec.is_host = _read("--rdzv-conf is_host", _truth, conf["is_host"])
-    waits = {"timeout" if is_static else "join_timeout": "join_timeout", "last_call_timeout": "last_call"}
-    for key in waits.keys() & conf.keys():
-        setattr(spec, waits[key], _read(f"--rdzv-conf {key}", values.seconds, conf[key]))
+        if nnodes and not is_driven and (host or port or given.node_rank is not None):
+            nnodes = NodeRange(nnodes.max, nnodes.max)  # a static job is never elastic
+        return nnodes, replace(
+            asked,
+            master_addr=host or asked.master_addr,
+            master_port=port or asked.master_port,
+            node_rank=asked.node_rank if given.node_rank is None else given.node_rank,
+        )
+    if is_driven:
+        return nnodes, asked
+    is_host = given.rdzv_conf.get("is_host")
+    return nnodes, replace(
+        asked,
+        rdzv_endpoint=_read("--rdzv-endpoint", values.endpoint, endpoint or "localhost"),
+        local_addr=given.local_addr,
+        is_host=_read("--rdzv-conf is_host", _truth, is_host) if is_host else None,
+    )
+
+
+def _with_timeouts(asked: RendezvousOptions, given: argparse.Namespace) -> RendezvousOptions:
+    def seconds(key: str, default: T) -> float | T:
+        text = given.rdzv_conf.get(key)
+        return _read(f"--rdzv-conf {key}", values.seconds, text) if text else default
+
+    return replace(
+        asked,
+        join_timeout=seconds("join_timeout" if given.rdzv_backend == "c10d" else "timeout", asked.join_timeout),
+        last_call_timeout=seconds("last_call_timeout", asked.last_call_timeout),
+    )
 
 
 def _truth(text: str) -> bool:
@@ -128,11 +148,13 @@ def _read(what: str, read: Callable[[str], T], text: str) -> T:
         raise MusterError(f"{what}: {error}. See `muster torchrun --help`.") from None
 
 
-def _set_logs(spec: JobSpec, given: argparse.Namespace) -> None:
-    logs = spec.logs
-    logs.folder = os.path.abspath(given.log_dir) if given.log_dir else logs.folder
-    logs.redirects, logs.tee = given.redirects or {}, given.tee or {}
-    logs.shown_ranks = given.local_ranks_filter or []
-    logs.needles = {1: given.duplicate_stdout_filters or [], 2: given.duplicate_stderr_filters or []}
+def _logs(logs: LogOptions, given: argparse.Namespace) -> LogOptions:
     template = given.log_line_prefix_template or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
-    logs.prefix = template or logs.prefix
+    return replace(
+        logs,
+        redirects=given.redirects or {},
+        tee=given.tee or {},
+        shown_ranks=given.local_ranks_filter or (),
+        needles={1: given.duplicate_stdout_filters or (), 2: given.duplicate_stderr_filters or ()},
+        prefix=template or logs.prefix,
+    )

@@ -1,0 +1,74 @@
+"""What an agent sets up once, and all its attempts use."""
+
+import os
+from collections.abc import Callable
+
+from muster.agent.forkserver_client import ForkServerClient
+from muster.agent.logs import Logs
+from muster.agent.node_setup import NodeSetup
+from muster.agent.scan_ahead import denylist_of
+from muster.errors import MusterError
+from muster.extensions.builds import Builds
+from muster.forkserver import wire
+from muster.forkserver.scratch import memory_file
+from muster.job import devices, variables
+from muster.job.launch import Launch
+from muster.protocol import messages as m
+from muster.protocol.signals import watched_signals
+from muster.system.pipes import path_of, write_all
+
+
+class Node:
+    """A node's fork server, extensions and logs. Making one starts the server, and with it the imports."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        setup: NodeSetup,
+        host: str,
+        post: Callable[[m.Message], None],
+        on_event: Callable[[wire.Event], None],
+    ) -> None:
+        spec, program, environ = launch.spec, launch.spec.program, dict(setup.environ)
+        self.setup = setup
+        try:
+            self.logs = Logs(launch, environ)
+        except OSError as error:
+            raise MusterError(f"cannot write the logs: {error}.", code=1) from None
+        self.builds = Builds(
+            spec,
+            environ,
+            say=lambda text: post(m.Notice(text, host)),
+            warn=lambda text: post(m.Notice(text, host, is_warning=True)),
+        )
+        self.late_variables: dict[str, str] = {}  # known only after the imports have begun, and the same for all ranks
+        self._heartbeat_file = memory_file("heartbeat")
+        self._touched = os.fstat(self._heartbeat_file).st_mtime_ns
+
+        environ |= self.builds.environment()
+        environ["MUSTER_HEARTBEAT"] = path_of(self._heartbeat_file)
+        if program.call:
+            write_all(call := memory_file("call"), program.call)
+            environ["MUSTER_CALL"] = path_of(call)
+        late_names = [*variables.late_names(spec), *self.logs.late_names]
+        for name in late_names:  # they may be those of a job that we run inside
+            environ.pop(name, None)
+        if spec.ranks.virtual_local_rank:
+            late_names.append(devices.granted(environ)[0])
+        config = wire.Configure(
+            kind=program.kind,
+            target=program.target,
+            cold=launch.cold or bool(spec.ranks.bind),  # libraries count their CPUs as they load
+            preload=list(spec.warm_start.preload),
+            denied={},
+            late_variables=late_names,
+            checks_mpi=spec.dialect.checks_mpi or launch.task_per_rank,
+            task_per_rank=launch.task_per_rank,
+            signals=watched_signals(spec.supervision),
+        )
+        self.fork_server = ForkServerClient(setup.python, program.command, environ, config, denylist_of(spec), on_event)
+
+    def was_touched(self) -> bool:
+        """Whether a rank has called muster.heartbeat() since we last asked."""
+        before, self._touched = self._touched, os.fstat(self._heartbeat_file).st_mtime_ns
+        return self._touched != before

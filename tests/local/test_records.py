@@ -1,0 +1,132 @@
+"""Any job can be inspected, live or afterwards."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+
+from harness import ROOT, until
+from programs import COUNT_SIGNALS, DAEMON, SLEEP
+
+
+def jobs(desk, **settings):
+    return json.loads(desk.run("ps", "--all", "--json", **settings).out)
+
+
+def folder_of(desk):
+    (folder,) = (desk.folder / ".state/muster/jobs").glob("[!.]*")
+    return folder
+
+
+def test_a_record_holds_the_plan_the_timings_the_cause_and_each_ranks_output(desk):
+    script = """
+    import os, sys, time
+    print("out", rank := os.environ["RANK"]); open("up" + rank, "w")
+    while rank == "0" or not os.path.exists("up0"): time.sleep(0.01)
+    ballast = bytearray(100 << 20); ballast[::4096] = bytes(25600)
+    sys.exit("no data")
+    """
+    desk.run("run", "--nproc-per-node", 2, "--name", "first", desk.write("t.py", script), code=1)
+    desk.run("run", desk.write("second.py", ""))
+    first, second = jobs(desk)
+    assert [(job["name"], job["state"], job["code"]) for job in (first, second)] == [
+        ("first", "failed", 1),
+        ("second", "done", 0),
+    ]
+    assert second["id"] in desk.run("show").out
+    shown = desk.run("show", first["id"][:6]).out
+    assert "2 ranks on" in shown and "import 0." in shown and "no data" in shown.rpartition("cause:")[2]
+    idle, heavy = json.loads(desk.run("show", "first", "--json").out)["attempts"][0]["usage"]
+    assert idle["peak_bytes"] < 100 << 20 < heavy["peak_bytes"] and heavy["cpu_seconds"] > 0
+    logs = desk.run("logs", "first", "--rank", 1)
+    assert (logs.out, logs.err) == ("out 1\n", "no data\n")
+
+
+def test_logs_follow_a_running_job_and_stop_leaves_it_time_to_save(desk):
+    job = desk.start("run", "--name", "long", desk.write("c.py", COUNT_SIGNALS)).wait_for("up")
+    desk.run("run", desk.write("later.py", ""))
+    following = desk.start("logs", "long", "-f").wait_for("up 0")
+    assert "(long) has ended with code 143" in desk.run("stop").out
+    assert following.wait(0).out == job.wait(143).out == "up 0\ngot SIGTERM 0\nsaved 0\n"
+    assert jobs(desk)[0]["state"] == "stopped" and "not running" in desk.run("stop", "long", code=1).verdict
+
+
+def test_stop_takes_a_schedulers_id_and_never_guesses_between_jobs(desk):
+    script = desk.write("c.py", COUNT_SIGNALS)
+    first, second = (desk.start("run", script, env={"PBS_JOBID": number}).wait_for("up") for number in ("7", "8"))
+    for words in (["c"], []):
+        assert "several running jobs" in desk.run("stop", *words, code=2).verdict
+    for digit in "01234569":
+        assert "there is no job" in desk.run("stop", digit, code=1).verdict
+    desk.run("stop", 7)
+    assert (first.wait().code, second.code) == (143, None)
+    desk.run("stop")
+
+
+def test_a_record_is_private_and_holds_no_secret(desk):
+    script = desk.write("t.py", "import os; print(os.environ['HF_TOKEN']); raise OSError(os.environ['MY_API_KEY'])")
+    job = desk.run(
+        "run", "--env", "MY_API_KEY=hush-hush-2", script, "hush-hush-1", env={"HF_TOKEN": "hush-hush-1"}, code=1
+    )
+    assert job.out == "hush-hush-1\n"
+    for path in [folder_of(desk), *folder_of(desk).iterdir()]:
+        assert not path.stat().st_mode & 0o077 and (path.is_dir() or b"hush" not in path.read_bytes())
+
+
+def test_only_the_holder_of_the_records_key_reaches_the_job(desk):
+    job = desk.start("run", desk.write("s.py", SLEEP)).wait_for("up")
+    path = folder_of(desk) / "job.json"
+    until(lambda: "ranks" in path.read_text())
+    record = json.loads(path.read_text())
+    assert record["contact"]["key"] not in desk.run("show", "--json").out
+    with socket.create_connection(("127.0.0.1", record["contact"]["port"])) as stranger:
+        stranger.sendall(b'["Halt",{"signal":9,"code":1}]\n' * 10)
+    path.write_text(json.dumps(record | {"contact": record["contact"] | {"key": "guess"}}))
+    assert "does not answer" in desk.run("stop", code=1).verdict and job.code is None
+
+
+def test_a_killed_job_reads_as_killed_and_clean_ends_what_a_double_kill_left(desk):
+    other = desk.start("run", desk.write("s.py", SLEEP)).wait_for("up")
+    before = set(desk.processes())
+    job = desk.start("run", desk.write("d.py", DAEMON), 600).wait_for("up")
+    until(lambda: desk.run("logs", "d").out == "up 0\n")
+    assert "still running" in desk.run("clean", "d", code=1).verdict
+    both = [job.muster(), *job.muster().children()]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in both:
+            process.send_signal(number)
+    job.wait(-9)
+    until(lambda: len(set(desk.processes()) - before) == 1, "the daemon alone")
+    assert [each["state"] for each in jobs(desk)] == ["running", "killed"]
+    assert "would remove process" in desk.run("clean", "d", "--dry-run").out
+    assert "removed process" in desk.run("clean").out
+    until(lambda: set(desk.processes()) == before)
+    assert other.code is None
+
+
+def test_output_is_bounded_and_keeps_its_start_and_its_end(desk):
+    script = "import time\nfor line in range(600):\n    print(line, 'x' * 100_000); time.sleep(0.001)"
+    desk.run("run", "--log-dir", "logs", desk.write("t.py", script))
+    assert sum(path.stat().st_size for path in folder_of(desk).iterdir()) < 30 << 20
+    logs = desk.run("logs")
+    assert logs.out.startswith("0 x") and "\n599 x" in logs.out and "left out" in logs.err
+    assert sum(path.stat().st_size for path in (desk.folder / "logs").rglob("*.log")) > 60_000_000
+
+
+def test_old_records_are_pruned_but_never_a_log_dir(desk):
+    desk.run("run", "--log-dir", "logs", desk.write("t.py", "print(1)"))
+    long_ago = (time.time() - 31 * 86400,) * 2
+    for path in desk.folder.rglob("*"):
+        os.utime(path, long_ago)
+    old = folder_of(desk)
+    desk.run("run", desk.write("s.py", "import time; time.sleep(0.5)"))
+    assert not old.exists() and len(jobs(desk)) == 1 and list((desk.folder / "logs").rglob("stdout.log"))
+
+
+def test_a_record_of_format_1_opens(desk):
+    shutil.copytree(ROOT / "tests/records/1", desk.folder / ".state/muster/jobs")
+    desk.write(".state/muster/jobs/torn/job.json", '{"format": 1, "id')
+    assert [(job["name"], job["state"], job["ranks"]) for job in jobs(desk)] == [("train", "failed", 2)]
+    assert "ValueError: bad shard" in desk.run("show").out and desk.run("logs", "--rank", 1).out == "step 1\n"
