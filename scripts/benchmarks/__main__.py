@@ -52,6 +52,9 @@ def first_step(bench: Bench) -> None:
             name: f"export TYPED_AT=$(date +%s.%N); {line}" for name, line in launchers(ranks, "ddp_step.py").items()
         }
         bench.race(f"{ranks} ranks, from the command to the first DDP step", lines)
+    for name, script in (("Trainer, with datasets", "trainer_step.py"), ("Lightning", "lightning_step.py")):
+        lines = {name: f"export TYPED_AT=$(date +%s.%N); {line}" for name, line in launchers(8, script).items()}
+        bench.race(f"8 ranks, to the first step of {name}", {each: lines[each] for each in ("muster run", "torchrun")})
 
 
 def restart(bench: Bench) -> None:
@@ -146,7 +149,10 @@ def ray(bench: Bench) -> None:
 
 
 def watch(bench: Bench) -> None:
-    run = "import muster.session.run as b, muster.job.spec as s; b.run(s.JobSpec(['{}'], nproc=8, record={}))"
+    run = (
+        "from muster.cli.start import run; from muster.job.spec import *; "
+        "run(JobSpec(Program(['{}']), resources=Resources(nproc_per_node=8), record={}))"
+    )
     for script in ("empty.py", "all_reduce.py"):
         lines = {f"record={keep}": f'python -c "{run.format(script, keep)}"' for keep in (False, True)}
         bench.race(f"the cost of a record, 8 ranks of {script}", lines, runs=bench.runs * 5)

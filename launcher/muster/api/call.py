@@ -10,6 +10,7 @@ import cloudpickle
 
 
 def answer(*outcome: object) -> None:
+    sys.audit("muster.done")  # a function that never imported torch must not be run again for the sake of that
     with open(os.environ["MUSTER_RESULT"], "wb") as file:
         cloudpickle.dump(outcome, file)
 

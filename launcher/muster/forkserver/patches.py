@@ -9,8 +9,8 @@ from __future__ import annotations
 import ctypes
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Mapping
 from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress, count
 from operator import is_, ne
 

@@ -34,7 +34,14 @@ _UNAUDITED = (
     *("umask", "nice", "setpriority", "sched_setaffinity", "setsid", "setpgid", "setuid", "setgid", "_exit"),
 )
 # Python's own housekeeping, which may be repeated: cached bytecode, and questions about the machine.
-_CHORES = {"set_data", "_get_default_tempdir", "find_library", "_syscmd_file", "from_subprocess"}
+_CHORES = {
+    ("_frozen_importlib_external", "set_data"),
+    ("importlib._bootstrap_external", "set_data"),
+    ("tempfile", "_get_default_tempdir"),
+    ("ctypes.util", "find_library"),
+    ("platform", "_syscmd_file"),
+    ("platform", "from_subprocess"),
+}
 # Work is not to be thrown away either, so after this many CPU seconds the rank waits no longer.
 _MAX_WORK = 20
 
@@ -74,7 +81,9 @@ class Probation:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._is_on or event.startswith(_HARMLESS):
             return
-        if event == "open":
+        if event == "muster.done":
+            self.end()
+        elif event == "open":
             path, _, flags = arguments
             if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) or not _can_be_read_again(path):
                 if path != os.devnull:
@@ -97,7 +106,7 @@ class Probation:
 def _is_chore() -> bool:
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
-        if frame.f_code.co_name in _CHORES:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _CHORES:
             return True
         frame = frame.f_back
     return False
