@@ -165,7 +165,7 @@ for stream in (sys.stdin, sys.stdout, sys.stderr):
     print(stream, stream.buffer, stream.seekable(), stream.line_buffering, stream.write_through, stream.errors)
     stream.reconfigure(encoding="utf-8")
 sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
-print(sys.stdin.read(), sys.flags, sorted(name for name in sys.modules if not name.startswith("_muster")))
+print(sys.stdin.read(), sys.flags, sorted(sys.modules))
 """
 
 

@@ -128,7 +128,7 @@ def was_warm(desk):
 
 def own_words(job):
     texts = (
-        re.sub(r"(?m)^muster:.*|[\d-]{10} [\d:,]{12}|^W\d{4} [\d:.]+ \d+", "", text) for text in (job.out, job.err)
+        re.sub(r"(?m)^muster:.*\n|[\d-]{10} [\d:,]{12}|^W\d{4} [\d:.]+ \d+", "", text) for text in (job.out, job.err)
     )
     return [sorted(text.splitlines()) for text in texts]
 

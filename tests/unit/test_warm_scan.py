@@ -23,6 +23,7 @@ def plan_for(desk, command, files):
         "import os\nos.environ['OMP_NUM_THREADS'] = '2'\nprint('rank', os.environ['RANK'], file=open('log', 'a'))",
         "import warnings\nwarnings.filterwarnings('ignore')\ndef later(size=1): exec('')",
         "import numpy, tools",
+        "import argparse\ndef parse(): return argparse.ArgumentParser().parse_args()\nprint(parse())",
     ],
 )
 def test_the_scan_vouches_for_an_opening_that_it_understands(desk, opening):
@@ -41,11 +42,11 @@ def test_the_scan_vouches_for_an_opening_that_it_understands(desk, opening):
         "from os import sched_setaffinity as pin\npin(0, [0])",
         "from os import *\numask(0)",
         "import sys\nsys.stdout = open('log', 'w')",
-        "import logging\nlogging.basicConfig()",
+        "import logging\nlogging.setLoggerClass(Loud)",
         "import numpy\nnumpy.float = float",
         "import psutil",
         "if True:\n    import psutil",
-        "def set_up(): pass\nset_up()",
+        "import os\ndef deep(): os.umask(0)\nclass Setup:\n    def __init__(self): deep()\nSetup()",
         "from tools import set_up\n@set_up\ndef main(): pass",
         "open('tqdm.py', 'w')",
     ],

@@ -16,6 +16,7 @@ from muster.forkserver import tree, wire
 from muster.forkserver.scratch import memory_file
 from muster.forkserver.search_path import changed_at
 from muster.system import debug
+from muster.system.waiting import in_thread
 from muster.words import beneath, fate
 
 BOOT = os.path.join(os.path.dirname(forkserver.__file__), "boot.py")
@@ -54,7 +55,7 @@ class ForkServerClient:
     async def warm(self) -> list[str]:
         """Wait until ranks can be forked from the files as they are now. Returns what is preloaded."""
         if self.ready.done() and not self.ready.exception():
-            if self.stale or not unchanged(self.sources | self.loaded):
+            if not await in_thread(unchanged, self.sources | self.loaded) or self.stale:
                 self._start()
         while (preloaded := await asyncio.shield(self.ready)) is None:
             self._start()

@@ -12,7 +12,6 @@ from .batch import Batch
 from .hooks import namespace_of
 from .journal import Entry, Journal
 from .patches import Patches
-from .renewals import TEMPORARY_FOLDER
 from .search_path import SearchPath, changed_at
 
 TYPE_CHECKING = False
@@ -46,9 +45,6 @@ class Checks:
                 read |= {name for name in variables if packages.is_read_natively(entry.name, name)}
             if read:
                 return f"{entry.name} reads {min(read)}, which is not known until the rank runs"
-            # This answer depends on variables that the script may yet set.
-            if reason := _other_answer(entry, skip=TEMPORARY_FOLDER):
-                return reason
         return self._lookups(batch, at_start=True)
 
     def difference(self, batch: Batch, is_plain: bool) -> str | None:
@@ -108,6 +104,11 @@ class Checks:
             for what, value in _process_settings().items():
                 if value != self.process[what]:
                     return f"{what} changes before the import"
+            # A library may make tensors as it is imported. torch itself says which kind it wants.
+            torch = namespace_of(sys.modules.get("torch"))
+            if "get_default_device" in torch and next(iter(batch.entries.values())).package != "torch":
+                if (torch["get_default_dtype"](), torch["get_default_device"]().type) != (torch["float32"], "cpu"):
+                    return "torch's default dtype or device changes before the import"
         return None
 
     def _patches(self, batch: Batch) -> str | None:
@@ -149,9 +150,9 @@ def _changed_file(batch: Batch) -> str | None:
     return next((f"{file} changes before the import" for file in changed), None)
 
 
-def _other_answer(entry: Entry, skip: str = "") -> str | None:
+def _other_answer(entry: Entry) -> str | None:
     for what, (ask, answer) in entry.answers.items():
-        if what != skip and ask() != answer:
+        if ask() != answer:
             return f"{entry.name} depends on {what}"
     return None
 

@@ -16,24 +16,32 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    _Registered = dict[str, list[tuple[dict[Any, Any], Any, Any]]]  # by the module that it comes from
+
 
 class Discarder:
     """Takes back what dropped modules have registered, and loads their extension modules anew."""
 
-    def __init__(self) -> None:
-        self._extensions: dict[str, Entry] = {}
-
-    def discard(self, dropped: dict[str, Entry], modules: dict[str, Any]) -> None:
+    def __init__(self, modules: dict[str, Any]) -> None:
         """`modules` are all that the server had."""
+        self._modules = modules
+        self._extensions: dict[str, Entry] = {}
+        self._registered: _Registered | None = None
+
+    def discard(self, dropped: dict[str, Entry]) -> None:
+        for name in namespace_of(self._modules.get("torch._library.opaque_object")).get("_OPAQUE_TYPES_BY_NAME", ()):
+            if name.rpartition(".")[0] in dropped:
+                self._modules["torch._C"]._unregister_opaque_type(name)
+        if self._registered is None:
+            self._registered = _find_registered(self._modules)
         for entry in dropped.values():
             for unregister in entry.unregister:
                 unregister()
+            for table, key, value in self._registered.pop(entry.name, ()):
+                if dict.get(table, key) is value:
+                    del table[key]
             if entry.file and entry.file.endswith(".so"):
                 self._extensions[entry.name] = entry
-        for name in namespace_of(modules.get("torch._library.opaque_object")).get("_OPAQUE_TYPES_BY_NAME", ()):
-            if name.rpartition(".")[0] in dropped:
-                modules["torch._C"]._unregister_opaque_type(name)
-        _purge_registries(set(dropped), modules)
         # What transformers has found to be installed, it remembers in a module that the rank may already have.
         for name, function in namespace_of(sys.modules.get("transformers.utils.import_utils")).items():
             if name.endswith("_available") and hasattr(function, "cache_clear"):
@@ -63,19 +71,23 @@ class _CopyLoader(ExtensionFileLoader):
         return module
 
 
-def _purge_registries(dropped: set[str], modules: dict[str, Any]) -> None:
+def _find_registered(modules: dict[str, Any]) -> _Registered:
     """Registries, such as torch's of decompositions, refuse a second entry under one key, or keep the first."""
-
-    def is_dropped(thing: Any) -> bool:
-        return home(thing) in dropped or (type(thing) is type(home) and thing.__module__ in dropped)
-
-    members = [it for name, module in modules.items() if name not in dropped for it in namespace_of(module).values()]
+    namespaces = list(map(namespace_of, modules.values()))
+    members = [it for namespace in namespaces for it in namespace.values()]
     members += [it for kind in members if issubclass(type(kind), type) for it in vars(kind).values()]
     # A dict with names for keys may be an object's attributes, unless a module or a class holds it.
-    by_name = set(map(id, members)) - {id(namespace_of(module)) for module in modules.values()}
+    by_name = set(map(id, members)) - {id(sys.modules), *map(id, namespaces)}
+    found: _Registered = {}
     gc.unfreeze()
     for table in gc.get_objects():
-        if issubclass(type(table), dict):
+        if issubclass(type(table), dict) and (id(table) in by_name or set(map(type, dict.keys(table))) != {str}):
             for key, value in list(dict.items(table)):
-                if (type(key) is not str or id(table) in by_name) and (is_dropped(key) or is_dropped(value)):
-                    table.pop(key, None)
+                for module in {*_homes(key), *_homes(value)}:
+                    found.setdefault(module, []).append((table, key, value))
+    return found
+
+
+def _homes(thing: Any) -> list[str]:
+    """A decorated function belongs to the decorator's module, and to its own."""
+    return [home(thing), thing.__module__] if type(thing) is type(home) else [home(thing)]

@@ -63,6 +63,6 @@ class Journal:
     def files(self) -> dict[str, int]:
         """All that a package's upgrade would change, with the times of change that the imports saw."""
         files = {entry.file: entry.changed_at for entry in self.entries.values() if entry.file}
-        for search_path in {entry.search_path for entry in self.entries.values()}:
+        for search_path in dict.fromkeys(entry.search_path for entry in self.entries.values()):
             files |= search_path.installed
         return files

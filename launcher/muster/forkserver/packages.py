@@ -6,7 +6,11 @@ import ctypes
 import os
 from contextlib import suppress
 
-_ENVIRON = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ENVIRON: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
 
 ON_TORCH = (
     "torch",

@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from .wire import Configure
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_GENERATORS: tuple[tuple[str, Callable[[Any], object]], ...] = (
+    ("numpy.random", lambda random: (random.get_state()[1][:4], random.get_state()[2])),
+    ("torch.random", lambda random: random.get_rng_state()[:64].tolist()),
+)
 
 
 class PreloadRejected(Exception):
@@ -178,6 +183,7 @@ class _Traces:
         self.streams = vars(sys)["stdout"], vars(sys)["stderr"]
         os.umask(umask := os.umask(0))
         self.place = os.getcwd(), umask
+        self.generators = {name: repr(read(sys.modules[name])) for name, read in _GENERATORS if name in sys.modules}
 
     def check(self, safe_threads: set[str]) -> None:
         now = _Traces()
@@ -187,6 +193,8 @@ class _Traces:
             raise Tripped("its import takes over a signal or the output")
         if now.place != self.place:
             raise Tripped("its import changes the working folder or the umask")
+        if not self.generators.items() <= now.generators.items():
+            raise Tripped("its import seeds a global random generator, or draws from one")
         if (threading := sys.modules.get("threading")) and threading.active_count() > 1:
             raise Tripped("its import leaves a thread running")
         if name := _unsafe_thread(now.threads - self.threads - safe_threads):

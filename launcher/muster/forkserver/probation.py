@@ -30,8 +30,8 @@ _HARMLESS = (
 )
 # These raise no audit event.
 _UNAUDITED = (
-    *("read", "readv", "write", "writev", "pwrite", "sendfile", "splice", "lseek", "dup2", "mkfifo", "mknod"),
-    *("umask", "nice", "setpriority", "sched_setaffinity", "setsid", "setpgid", "setuid", "setgid", "_exit"),
+    *("read", "readv", "write", "writev", "pwrite", "sendfile", "splice", "lseek", "dup2", "pipe", "mkfifo", "mknod"),
+    *("umask", "nice", "setpriority", "sched_setaffinity", "setsid", "setpgid", "setuid", "setgid"),
 )
 # Python's own housekeeping, which may be repeated: cached bytecode, and questions about the machine.
 _CHORES = {
@@ -56,12 +56,13 @@ class Probation:
         self._writes = _count_writes()
         for name in _UNAUDITED:
             self._hooks.tap(os, name, partial(self._before, f"calls os.{name}"))
+        self._hooks.tap(os, "close", self._before_close)
         self._hooks.tap(time, "sleep", partial(self._before, "waits"))
         stdin: Any = sys.__stdin__
         for name in ("read", "readall", "readinto"):
             self._hooks.tap(stdin.buffer.raw, name, partial(self._before, "reads its stdin"))
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-            self._hooks.tap(stream.buffer, "write", lambda data: data and self._before("prints"))
+            self._hooks.tap(stream.buffer, "write", self._before_print)
         signal.signal(signal.SIGVTALRM, partial(self._before, f"computes for {_MAX_WORK} s"))
         signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_WORK)
         sys.addaudithook(self._audit)
@@ -93,6 +94,14 @@ class Probation:
         elif not (event == "ctypes.dlopen" and arguments[0] is None):
             self._before(f"calls {event}")
 
+    def _before_print(self, data: bytes) -> None:
+        if data:
+            self._before("prints")
+
+    def _before_close(self, fd: int) -> None:
+        if fd in (0, 1, 2):
+            self._before("closes a standard stream")
+
     def _before(self, effect: str, *_: Any, **__: Any) -> None:
         if not self._is_on:
             return
@@ -122,12 +131,12 @@ def _can_be_read_again(path: Any) -> bool:
 
 
 def _count_writes() -> int:
-    """This thread's calls of write(2), and the sockets that the process has."""
+    """This thread's calls of write(2), and the files and sockets that the process has open for writing."""
     count = 0
     with suppress(OSError), open("/proc/thread-self/io") as file:
         count += int(dict(line.split(": ") for line in file)["syscw"])
     for fd in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(int(fd)).st_mode):
+            if os.lstat(link := f"/proc/self/fd/{fd}").st_mode & stat.S_IWUSR and os.readlink(link) != os.devnull:
                 count += 1
     return count

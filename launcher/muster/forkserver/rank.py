@@ -45,7 +45,7 @@ def first_path_entry(kind: str, target: str) -> list[str]:
 
 def clear_modules(keep: set[str]) -> dict[str, Any]:
     """Take our own imports out of sight, and return them. Our functions keep what they use."""
-    return {name: sys.modules.pop(name) for name in sys.modules.keys() - keep if not name.startswith("_muster")}
+    return {name: sys.modules.pop(name) for name in sys.modules.keys() - keep}
 
 
 def exec_command(kind: str, argv: list[str], slot: int, reports: int, stacks: int, checks_mpi: bool) -> list[str]:

@@ -13,7 +13,7 @@ from . import packages
 from .hooks import Hooks, Tap, caller, namespace_of
 from .journal import Effect, Entry, Journal
 from .patches import MISSING, Snapshot, home, is_definition
-from .renewals import AFFINITY, RANDOM_DRAW, TERMINAL, is_renewed
+from .renewals import AFFINITY, RANDOM_DRAW, TERMINAL, VARIABLES, is_renewed
 from .scratch import memory_file
 from .search_path import SearchPath, changed_at
 
@@ -60,7 +60,7 @@ class Recorder:
                 self.undo.append(undo)
 
     def observe(self, what: str, ask: Callable[[], object]) -> None:
-        """The module depends on the answer, so a rank must get the same."""
+        """The module depends on the answer, so a rank must get the same. With `object` to ask, none does."""
         if self.is_on and what not in self.current.answers and not is_renewed(self.current.name, what):
             self.current.answers[what] = ask, ask()
 
@@ -229,7 +229,7 @@ class Recorder:
 
         def iterate(environ: Any) -> Iterator[str]:
             prefix = packages.WALKS_FOR.get(self.current.package, "")
-            self.observe(f"the variables {prefix}*" if prefix else "the environment", partial(_variables, prefix))
+            self.observe(f"{VARIABLES} {prefix}*" if prefix else "the environment", partial(_variables, prefix))
             walking[:] = reversed(names := list(walk(environ)))
             return iter(names)
 
@@ -252,11 +252,15 @@ class Recorder:
                 self.observe("the process id", getpid)
 
         def watched(method: Any) -> Any:
-            return lambda *given: (self.observe("sys.argv", lambda: list.copy(sys.argv)), method(*given))[1]
+            def read(*arguments: Any) -> Any:
+                self.observe("sys.argv", lambda: list.copy(sys.argv))
+                return method(*arguments)
 
-        getpid, urandom, affinity, size = os.getpid, os.urandom, os.sched_getaffinity, os.get_terminal_size
+            return read
+
+        getpid, affinity, size = os.getpid, os.sched_getaffinity, os.get_terminal_size
         self.hooks.tap(os, "getpid", on_getpid)
-        self.hooks.tap(os, "urandom", lambda _: self.observe(RANDOM_DRAW, partial(urandom, 16)))
+        self.hooks.tap(os, "urandom", lambda _: self.observe(RANDOM_DRAW, object))
         self.hooks.tap(os, "sched_getaffinity", lambda _: self.observe(AFFINITY, partial(affinity, 0)))
         self.hooks.tap(os, "get_terminal_size", lambda fd=1: self.observe(TERMINAL, partial(_terminal, size)))
         for stream in (sys.stdin, sys.stdout, sys.stderr):

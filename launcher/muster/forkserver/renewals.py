@@ -13,7 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RANDOM_DRAW, AFFINITY = "a random draw", "the CPU affinity"
+# What an import may depend on, besides single variables.
+RANDOM_DRAW, AFFINITY, VARIABLES = "a random draw", "the CPU affinity", "the variables"
 TERMINAL, TEMPORARY_FOLDER = "the terminal", "the temporary folder"
 RENEWALS: dict[str, Callable[[Any], object]] = {}
 _COVERED: dict[str, tuple[str, ...]] = {}
@@ -79,6 +80,11 @@ def _compile_threads(_: Any) -> None:
 @_renews("transformers.utils.hub", covers=(RANDOM_DRAW,))
 def _session_id(hub: Any) -> None:
     hub.SESSION_ID = hub.uuid4().hex
+
+
+@_renews("rich.style", covers=(RANDOM_DRAW,))
+def _link_ids(style: Any) -> None:
+    style._id_generator = style.count(style.getrandbits(24))
 
 
 @_renews("accelerate.commands.menu.helpers", covers=(TERMINAL, "COLUMNS", "LINES"))

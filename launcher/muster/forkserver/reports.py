@@ -17,7 +17,7 @@ class Reporter:
         self.fd, self.slot = fd, slot
         self.pid, self.inode = os.getpid(), os.fstat(fd).st_ino
 
-    def send(self, report: wire.Event) -> None:
+    def send(self, report: wire.Message) -> None:
         if os.getpid() != self.pid:  # a process that the script forked is not the rank
             return
         for name, value in vars(report).items():

@@ -62,11 +62,11 @@ class Scan:
             path = os.path.join(target, "__main__.py") if is_archive(target) else target
             self._read_file(os.path.join(os.getcwd(), path), "", main=True)
         self._is_plain = False
-        for module in sorted(self.imports):  # even if only inside main()
+        for module in sorted(self.imports - {name.partition(".")[0] for name in self.preloads}):  # as in a main()
             self._add_torch_for(module)
         for module in asked:
             self._add_import(module)
-        if self._uses_lazy and self._has_torch():
+        if self._uses_lazy and any(name.partition(".")[0] in packages.ON_TORCH for name in self.preloads):
             self._add_import(packages.LAZY)
         return self
 
@@ -97,7 +97,7 @@ class Scan:
 
     def _index(self, node: ast.stmt, names: Names) -> None:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            names.defined.add(node.name)
+            names.defined.setdefault(node.name, []).append(node)
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             names.note_import(node)
             for module in modules_of(node):
@@ -109,7 +109,8 @@ class Scan:
         for node in body:
             match node:
                 case ast.Try():
-                    self._is_plain = False
+                    # If a statement fails, those after it are skipped.
+                    self._is_plain &= len(node.body + node.orelse) == 1 and all(map(names.is_plain, node.handlers))
                     self._read_block(node.body + node.orelse + node.finalbody, names, package, main)
                 case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
                     self._read_block(node.body if main else node.orelse, names, package, main)
@@ -125,7 +126,9 @@ class Scan:
         edits = None
         match node:
             case ast.Assign([ast.Name(name)], value):
+                self._is_plain = self._is_plain and names.is_plain(value)
                 names.values[name] = names.value(value)
+                return True
             case ast.Assign([target], value) if edits := names.edits(target):
                 edits = [("set", edits[0][1], names.text(value))]
             case ast.Delete([target]):
@@ -178,9 +181,6 @@ class Scan:
         elif not (place and top in packages.LISTED and self._add_import(module, members)):
             self._is_plain = False
             self._add_torch_for(top)
-
-    def _has_torch(self) -> bool:
-        return any(module.partition(".")[0] in packages.ON_TORCH for module in self.preloads)
 
     def _add_torch_for(self, name: str) -> None:
         """Preload torch alone, if this names a library that stands on it."""

@@ -44,6 +44,11 @@ class SearchPath:
         return os.path.realpath(max(offers, key=lambda offer: offer[0])[1]) if offers else None
 
 
+def forget_listings() -> None:
+    """A folder's time of change may be too coarse to show a new file."""
+    _listings.clear()
+
+
 def changed_at(path: str) -> int:
     try:
         return os.stat(path or ".").st_mtime_ns

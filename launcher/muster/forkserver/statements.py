@@ -10,14 +10,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# What a plain statement may name, of all that it has imported and of the built-ins. None of it changes a setting.
+# The prefixes of what a plain statement may name, of all that it has imported. None of it changes a setting.
 _PLAIN = (
     *("os.path.", "os.getenv", "os.environ.get", "os.getpid", "os.getppid", "os.getcwd", "os.makedirs", "os.sep"),
-    *("sys.argv", "sys.executable", "sys.version", "sys.platform", "sys.exit", "sys.stdin.read", "sys.stdin.readline"),
-    *("sys.stdout.write", "sys.stdout.flush", "sys.stderr.write", "sys.stderr.flush", "socket.gethostname"),
-    *("time.time", "time.monotonic", "time.perf_counter", "time.sleep", "time.strftime", "datetime.", "json.", "math."),
-    *("warnings.filterwarnings", "warnings.simplefilter", "atexit.register", "typing.", "__future__."),
-    *("logging.getLogger", "logging.DEBUG", "logging.INFO", "logging.WARNING", "logging.ERROR"),
+    *("sys.argv", "sys.executable", "sys.version", "sys.platform", "sys.exit", "sys.stdin.read", "socket.gethostname"),
+    *("sys.stdout.write", "sys.stdout.flush", "sys.stderr.write", "sys.stderr.flush", "signal.signal", "signal.SIG"),
+    *("time.", "datetime.", "json.", "math.", "re.", "random.", "argparse.", "pathlib.", "typing.", "__future__."),
+    *("collections.", "dataclasses.", "enum.", "functools.", "itertools.", "abc.", "atexit.register"),
+    *("warnings.filterwarnings", "warnings.simplefilter", "logging.getLogger", "logging.basicConfig", "logging.info"),
+    *("logging.StreamHandler", "logging.Formatter", "logging.DEBUG", "logging.INFO", "logging.WARN", "logging.ERROR"),
 )
 _NOT_PLAIN = {"exec", "eval", "compile", "getattr", "setattr", "delattr", "vars", "globals", "locals", "__import__"}
 _NOT_PLAIN |= {"__builtins__", "breakpoint", "help"}
@@ -33,7 +34,7 @@ class Names:
     def __init__(self, path: str) -> None:
         self.imported: dict[str, str] = {}
         self.values: dict[str, Any] = {"__file__": path}
-        self.defined: set[str] = set()  # its functions and classes
+        self.defined: dict[str, list[ast.stmt]] = {}  # its functions and classes, until they are first named
 
     def note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -112,30 +113,37 @@ class Names:
         """Whether it surely changes nothing that an import depends on, provided that all before it was plain."""
         parts = list(ast.iter_child_nodes(node))
         match node:
-            case ast.FunctionDef() | ast.AsyncFunctionDef() if not node.decorator_list:
-                parts = [node.args]
-            case ast.Import() | ast.ImportFrom():  # one under a condition, which the scan does not follow
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                parts = [node.args, *node.decorator_list]
+            case ast.Import() | ast.ImportFrom() | ast.Global():  # the scan follows only those at the top level
                 return False
             case ast.Constant(value=str(text)):  # it may be about to write a module
                 return not text.endswith((".py", ".pyc", ".so", ".pth", "-info"))
-            case ast.keyword("file", stream) if self.dotted(stream) == "sys.stderr":
+            case ast.keyword("file" | "stream", stream) if self.dotted(stream) in ("sys.stdout", "sys.stderr"):
                 return True
+            case ast.Call(function, [ast.Constant(str(name))]) if self.dotted(function) == "importlib.util.find_spec":
+                return "." not in name  # else it imports the parent
             case ast.Subscript(owner, key, ast.Load()) if self._is_environ(owner):
                 parts = [key]
             case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
                 return False
+            case ast.Name(name, ast.Store()):
+                self.values.pop(name, None)
             case ast.Attribute() | ast.Name():
-                root: ast.AST = node
-                while isinstance(root, ast.Attribute):
-                    if root.attr.startswith("_") or root.attr in ("addHandler", "os", "sys"):
-                        return False
-                    root = root.value
-                if not isinstance(root, ast.Name):
-                    return self.is_plain(root)
-                if root.id in self.imported:
-                    return self.dotted(node).startswith(_PLAIN)
-                return root.id not in _NOT_PLAIN and root.id not in self.defined
+                return self._is_plain_reference(node)
         return all(map(self.is_plain, parts))
+
+    def _is_plain_reference(self, node: ast.expr) -> bool:
+        root = node
+        while isinstance(root, ast.Attribute):
+            if root.attr.startswith("_") or root.attr in ("os", "sys"):
+                return False
+            root = root.value
+        if not isinstance(root, ast.Name):
+            return self.is_plain(root)
+        if root.id in self.imported:
+            return self.dotted(node).startswith(_PLAIN)
+        return root.id not in _NOT_PLAIN and all(map(self.is_plain, statements(self.defined.pop(root.id, []))))
 
     def _is_environ(self, node: ast.AST) -> bool:
         return self.dotted(node) == "os.environ"

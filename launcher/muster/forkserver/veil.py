@@ -18,7 +18,8 @@ from .checks import Checks
 from .discard import Discarder
 from .journal import Entry, Journal
 from .probation import Probation
-from .renewals import RENEWALS
+from .renewals import RENEWALS, TEMPORARY_FOLDER, VARIABLES
+from .search_path import forget_listings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # With one of these, OpenMP works out as it loads which CPU each of its threads is to run on.
 _THREAD_PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_FOLLOW_VARIABLES = (TEMPORARY_FOLDER, VARIABLES)
 
 
 class _Reentered(BaseException):
@@ -41,7 +43,8 @@ class Veil:
         """The first `plain_steps` are reached by code that the scan understands. `environ` is from before them all."""
         self.journal, self.plain_steps, self.environ, self.cpus = journal, plain_steps, environ, cpus
         self.hidden = set(journal.entries)
-        self.checks, self.discarder = Checks(journal), Discarder()
+        self.checks = Checks(journal)
+        self.discarder = Discarder(self.checks.modules)
         self.is_checking = False
         for name, entry in journal.entries.items():
             entry.events += [partial(self.checks.patches.assign, *each) for each in entry.assignments]
@@ -50,6 +53,9 @@ class Veil:
         self.batches = self._plan()
         # What torch and numpy bring is one group with them. The rest of each package can be dropped by itself.
         self.pinned = [Batch(root, journal.entries, self.hidden) for root in self._pinned_roots()]
+        answers = {what for batch in self.pinned for entry in batch.readers for what in entry.answers}
+        if any(not what.startswith(_FOLLOW_VARIABLES) for what in answers):  # plain code may change these too
+            self.plain_steps = 0
         for name in self.hidden.difference(*(batch.entries for batch in self.pinned)):
             journal.entries[name].group += ", the rest"
         # LLVM's and Intel's OpenMP read their variables again at a fork, so those must be as torch saw them.
@@ -95,12 +101,15 @@ class Veil:
             effect()
         return ModuleSpec(name, _Loader(sys.modules.pop(name)))  # type: ignore[arg-type]
 
+    def invalidate_caches(self) -> None:
+        forget_listings()
+
     def _add_renewal(self, entry: Entry) -> None:
         renew = partial(RENEWALS[entry.name], entry.modules.get(entry.name))
         try:
             renew()
         except Exception:  # this version of the module is another than the renewal knows, so it never passes its check
-            entry.answers["its process"] = os.getpid, os.getpid()
+            entry.answers["its process"] = object, None
         else:
             entry.events += [renew, partial(self.checks.patches.accept, entry.name)]
 
@@ -142,7 +151,7 @@ class Veil:
         self.hidden.difference_update(dropped)
         self.checks.dropped.update(dict.fromkeys(dropped, reason))
         self.plain_steps, self.batches = 0, {}
-        self.discarder.discard(dropped, self.checks.modules)
+        self.discarder.discard(dropped)
 
     def _on_effect(self, effect: str) -> None:
         self._start_cold(f"the script {effect} before it imports {self._pinned_roots()[-1]}")

@@ -11,7 +11,7 @@ from functools import partial
 
 from . import store
 from .hooks import caller
-from .renewals import TEMPORARY_FOLDER
+from .renewals import RANDOM_DRAW, TEMPORARY_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -154,8 +154,10 @@ def _watch_random(recorder: Recorder, random: Any) -> None:
             recorder.effect(lambda: seeds[generator] is None and plain(generator))
 
     recorder.hooks.replace(random.Random, "seed", seed)
-    # Its own generator is seeded at every fork.
-    recorder.hooks.tap(random, "seed", lambda *given, **named: recorder.effect(lambda: random.seed(*given, **named)))
+    # The global generator is seeded at every fork. To seed it, or draw from it, is the rank's own business.
+    for name in random.__all__:
+        if getattr(vars(random)[name], "__self__", None) is random._inst:
+            recorder.hooks.tap(random, name, lambda *_, **__: recorder.observe(RANDOM_DRAW, object))
 
 
 def _watch_tempfile(recorder: Recorder, tempfile: Any) -> None:

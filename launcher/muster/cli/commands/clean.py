@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 
 from muster.agent import preload_denylist
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
 
             removed["groups"] = groups.clean(spec.ray, name, dry_run)
         builds = cache.prune(given.all, dry_run)
-        pruned = {
+        pruned: dict[str, Mapping[str, str | None]] = {
             "builds": {_describe(entry): error for entry, error in builds.items()},
             "records": {
                 f"the record of job {os.path.basename(folder)}": error
