@@ -38,7 +38,7 @@ NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _THREADING = ("OMP_", "GOMP_", "KMP_", "MKL", "OPENBLAS_", "GOTO_", "BLIS_")
 READ_NATIVELY = {
     "numpy": (*_THREADING, "NPY_"),
-    "torch": (*_THREADING, "TORCH_", "PYTORCH_", "KINETO_", "ATEN_", "C10_", "GLOG_", "DNNL_", "ONEDNN_"),
+    "torch": (*_THREADING, "TORCH_", "PYTORCH_", "KINETO_", "ATEN_", "C10_", "GLOG_", "DNNL_", "ONEDNN_", "CUDNN_"),
     "pyarrow": ("ARROW_DEFAULT_MEMORY_POOL", "ARROW_DEBUG_MEMORY_POOL", "ARROW_USER_SIMD_LEVEL", "JE_ARROW_"),
 }
 # These have such a prefix, but are read when a process group is made, an extension is built, or devices are counted.

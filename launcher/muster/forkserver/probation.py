@@ -33,10 +33,11 @@ _UNAUDITED = (
     *("read", "readv", "write", "writev", "pwrite", "sendfile", "splice", "lseek", "dup2", "pipe", "mkfifo", "mknod"),
     *("umask", "nice", "setpriority", "sched_setaffinity", "setsid", "setpgid", "setuid", "setgid"),
 )
-# Python's own housekeeping, which may be repeated: cached bytecode, and questions about the machine.
+# Housekeeping, which may be repeated: cached bytecode, our own reports, and questions about the machine.
 _CHORES = {
     ("_frozen_importlib_external", "set_data"),
     ("importlib._bootstrap_external", "set_data"),
+    (f"{__package__}.reports", "send"),
     ("tempfile", "_get_default_tempdir"),
     ("ctypes.util", "find_library"),
     ("platform", "_syscmd_file"),

@@ -7,7 +7,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from . import packages
 from .hooks import Hooks, Tap, caller, namespace_of
@@ -21,6 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_CACHED: Any = type(cache(print))
 _SHARED_LISTS: tuple[Callable[[], list[Any]], ...] = (
     lambda: sys.path,
     lambda: sys.meta_path,
@@ -222,6 +223,7 @@ class Recorder:
                 return "1"
             elif isinstance(name, str) and not is_renewed(self.current.name, name):
                 self._on_read(name)
+                self._note_cached_readers()
                 value = environ._data.get(os.fsencode(name))
                 setter = self.journal.set_by_imports.get(name, "")
                 self.current.variables.setdefault(name, (value if value is None else os.fsdecode(value), setter))
@@ -245,6 +247,17 @@ class Recorder:
         self.hooks.replace(plain, "__iter__", iterate)
         self.hooks.replace(plain, "__setitem__", change)
         self.hooks.replace(plain, "__delitem__", change)
+
+    def _note_cached_readers(self) -> None:
+        """A cached function of an earlier module must not have its answer until the rank makes this import."""
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_name != "<module>":
+            function = frame.f_globals.get(frame.f_code.co_name)
+            if type(function) is _CACHED and frame.f_globals.get("__name__") in self.journal.entries:
+                self.undo.append(function.cache_clear)
+                if not frame.f_code.co_argcount:
+                    self.effect(function)
+            frame = frame.f_back
 
     def _watch_process(self) -> None:
         def on_getpid() -> None:
