@@ -243,6 +243,38 @@ def test_what_a_library_works_out_for_its_process_differs_between_ranks(desk, va
     assert len(set(job.lines)) == 2 and bool(notes(job)) != ("Random" in value)
 
 
+def test_a_file_that_only_a_preloaded_library_holds_is_flushed_at_exit(desk):
+    script = "import keeper\nkeeper.Log.files.append(open('log', 'w'))\nkeeper.Log.files[0].write('kept')"
+    run(desk, script, "--preload", "keeper", libraries={"keeper": "class Log:\n    files = []"})
+    assert (desk.folder / "log").read_text() == "kept"
+
+
+def test_a_cached_function_has_no_answer_from_an_import_that_the_rank_has_not_made_yet(desk):
+    libraries = {
+        "kit/__init__": "import functools, os\n@functools.cache\ndef level(): return os.environ.get('LEVEL')",
+        "kit/late": "import kit\nLEVEL = kit.level()",
+    }
+    script = "import kit, os\nos.environ['LEVEL'] = str(2)\nimport kit.late\nprint(kit.late.LEVEL)"
+    assert run(desk, script, "--preload", "kit,kit.late", libraries=libraries).out == "2\n"
+
+
+def test_an_import_hook_of_the_scripts_sees_a_preloaded_module_load(desk):
+    script = """
+    import importlib.machinery, sys, kit
+    class Hook:
+        def find_spec(self, name, path, target=None):
+            if name == "kit.inner":
+                spec = importlib.machinery.PathFinder.find_spec(name, path)
+                spec.loader.exec_module = lambda module: setattr(module, "hooked", True)
+                return spec
+    sys.meta_path.insert(0, Hook())
+    import kit.outer
+    print(kit.inner.hooked)
+    """
+    libraries = {"kit/__init__": "", "kit/outer": "import kit.inner", "kit/inner": "hooked = False"}
+    assert run(desk, script, "--preload", "kit.outer", libraries=libraries).out == "True\n"
+
+
 def test_an_upgrade_between_attempts_retires_the_server(desk):
     script = """
     import os, pathlib, verlib, verlib.late

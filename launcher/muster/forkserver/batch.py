@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from array import array
 from collections.abc import Container, Mapping
 
-from .journal import Effect, Entry
+from .journal import Effect, Entry, side_by_side
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ class Batch:
         self.readers = [
             entry for entry in members if entry.variables or entry.answers or entry.native_variables is not None
         ]
-        self.files = {entry.file: entry.changed_at for entry in members if entry.file}
+        self.files = side_by_side([entry.file for entry in members if entry.file])
+        self.changed_at = array("q", [entry.changed_at for entry in members if entry.file])
         self.sought: dict[SearchPath, set[str]] = {}
         for entry in members:
             self.sought.setdefault(entry.search_path, set()).update(entry.sought, [entry.package])
@@ -48,10 +50,10 @@ class Batch:
             self._visit(entry.parent, entries, hidden)
         if name in self.entries:
             return
-        self.entries[name] = entry
+        self.entries[entry.name] = entry
         self.modules.update(entry.modules)
         for event in entry.events:
             if not isinstance(event, str):
-                self.effects.append((name, event))
+                self.effects.append((entry.name, event))
             elif event not in self.entries:
                 self._visit(event, entries, hidden)

@@ -146,7 +146,7 @@ def _process_settings() -> dict[str, object]:
 
 
 def _changed_file(batch: Batch) -> str | None:
-    changed = (file for file, time in batch.files.items() if changed_at(file) != time)
+    changed = (file for file, time in zip(batch.files, batch.changed_at, strict=True) if changed_at(file) != time)
     return next((f"{file} changes before the import" for file in changed), None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .search_path import SearchPath
 
@@ -66,3 +66,8 @@ class Journal:
         for search_path in dict.fromkeys(entry.search_path for entry in self.entries.values()):
             files |= search_path.installed
         return files
+
+
+def side_by_side(strings: Collection[str]) -> list[str]:
+    """Copies that share a few pages. To touch a string is to write to its page, which a rank must then copy."""
+    return "\0".join(strings).split("\0") if strings else []

@@ -15,6 +15,7 @@ from itertools import compress, count
 from operator import is_, ne
 
 from .hooks import Tap, namespace_of
+from .renewals import RENEWALS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,9 +66,11 @@ class Patches:
         if key in snapshot.then:
             snapshot.then[key] = value
 
-    def accept(self, module: str) -> None:
-        """What has changed in it so far is no patch."""
-        self._of_modules[module].then = dict(self._of_modules[module].now)
+    def untouched(self) -> Iterator[str]:
+        """The libraries' modules whose namespaces are as the server left them."""
+        for name, package in self._packages.items():
+            if name not in sys.stdlib_module_names and name != "__main__":
+                yield from package.modules - {module for module, _ in package.suspects()}
 
     def find(self, packages: Iterable[str]) -> Iterator[tuple[str, Any]]:
         """The patches to what the rank has imported of these packages: each one's name, and what it replaced."""
@@ -81,7 +84,7 @@ class _Package:
     """The snapshots of one package, each with its module."""
 
     def __init__(self, members: list[tuple[str, Snapshot]]) -> None:
-        self._members = members
+        self._members, self.modules = members, {module for module, _ in members}
         if _HAS_VERSIONS:
             self._places = array("Q", [(id(each.now) + object.__basicsize__) // 8 + 1 for _, each in members])
             self._versions = array("Q", map(_MEMORY.__getitem__, self._places))
@@ -95,7 +98,7 @@ class _Package:
 
 def _patches_in(snapshot: Snapshot, package: str) -> Iterator[tuple[str, Any]]:
     for key, old, new in snapshot.changes():
-        is_constant = key.isupper() and not key.startswith("_")
+        is_constant = key.isupper() and not key.startswith("_") and snapshot.name not in RENEWALS
         if old is not MISSING and (is_definition(old) or is_constant) and type(new) is not Tap:
             # A library rearranges its own functions as it runs. The standard library does not.
             if package in sys.stdlib_module_names or home(new).partition(".")[0] != package:

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from . import packages
 from .hooks import Hooks, Tap, caller, namespace_of
-from .journal import Effect, Entry, Journal
+from .journal import Effect, Entry, Journal, side_by_side
 from .patches import MISSING, Snapshot, home, is_definition
 from .renewals import AFFINITY, RANDOM_DRAW, TERMINAL, VARIABLES, is_renewed
 from .scratch import memory_file
@@ -97,10 +97,11 @@ class Recorder:
             os.close(self._outputs[fd])
         for undo in reversed(self.undo):
             undo()
-        entries = self.journal.entries
-        for entry in entries.values():
-            names = [name for name in entry.modules if name == entry.name or name not in entries]
-            entry.modules = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+        entries, self.journal.entries = self.journal.entries, {}
+        for entry, name in zip(entries.values(), side_by_side(entries), strict=True):
+            names = [name, *(alias for alias in entry.modules if alias not in entries)]
+            entry.name, entry.modules = name, {each: sys.modules.pop(each) for each in names if each in sys.modules}
+            self.journal.entries[name] = entry
         return self.journal
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:

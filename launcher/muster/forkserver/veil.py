@@ -6,9 +6,13 @@ bring along. If they hold, their effects are replayed and the modules appear. If
 
 from __future__ import annotations
 
+import atexit
+import gc
+import io
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.machinery import ModuleSpec
 
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 
 # With one of these, OpenMP works out as it loads which CPU each of its threads is to run on.
 _THREAD_PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _FOLLOW_VARIABLES = (TEMPORARY_FOLDER, VARIABLES)
 
 
@@ -46,6 +51,7 @@ class Veil:
         self.checks = Checks(journal)
         self.discarder = Discarder(self.checks.modules)
         self.is_checking = False
+        self.spared: dict[str, Any] = {}
         for name, entry in journal.entries.items():
             entry.events += [partial(self.checks.patches.assign, *each) for each in entry.assignments]
             if name in RENEWALS:
@@ -68,6 +74,7 @@ class Veil:
         _set_environment(self.environ | variables)
         sys.meta_path.insert(0, self)
         self.checks.enter_rank()
+        atexit.register(self._at_exit)  # the first to be registered runs last
         own_cpus = sorted(os.sched_getaffinity(0))
         if self.cpus and own_cpus != self.cpus:
             if len(own_cpus) != len(self.cpus) or any(name in os.environ for name in _THREAD_PLACES):
@@ -80,6 +87,8 @@ class Veil:
                 self._start_cold(reason)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self.spared:
+            return ModuleSpec(name, _Loader(self.spared[name]))  # type: ignore[arg-type]
         if name not in self.hidden or name not in (entry := self.journal.entries[name]).modules:
             return self.discarder.find_spec(name, path)
         if sys._getframe(2).f_code.co_name != "_find_and_load_unlocked":  # somebody only asks where it is
@@ -104,6 +113,18 @@ class Veil:
     def invalidate_caches(self) -> None:
         forget_listings()
 
+    def _at_exit(self) -> None:
+        """What the server made is never freed, so a file that only a library holds would not be flushed.
+
+        For the same reason, to clear the modules that the rank has not touched would only copy their pages.
+        """
+        for file in [each for each in gc.get_objects() if issubclass(type(each), _BUFFERED)]:
+            with suppress(OSError, ValueError):
+                file.flush()
+        for name in self.checks.patches.untouched():
+            if sys.modules.get(name, self) is self.checks.modules[name]:
+                self.spared[name] = sys.modules.pop(name)
+
     def _add_renewal(self, entry: Entry) -> None:
         renew = partial(RENEWALS[entry.name], entry.modules.get(entry.name))
         try:
@@ -111,7 +132,7 @@ class Veil:
         except Exception:  # this version of the module is another than the renewal knows, so it never passes its check
             entry.answers["its process"] = object, None
         else:
-            entry.events += [renew, partial(self.checks.patches.accept, entry.name)]
+            entry.events.append(renew)
 
     def _plan(self) -> dict[str, Batch]:
         """The batches of a rank that imports as the scan expects."""
