@@ -58,7 +58,7 @@ IMPORTS = [
 VARIABLES = ["SHARED", "OMP_NUM_THREADS", "TQDM_DISABLE", "TORCH", "TORCH__DYNAMO", "HUB", "DEFAULT_OF_HUB", "UNREAD"]
 SETTINGS = [
     *(f"import os; os.environ[{name!r}] = '3'" for name in VARIABLES),
-    *(f"import os; os.environ[{name!r}] = str(2 + 2)" for name in VARIABLES),
+    *(f"import os; os.environ[{name!r}] = format(4)" for name in VARIABLES),
     "import os; os.chdir(os.environ['HERE'] + '/vendor')",
     "import os; os.umask(0o027)",
     "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",

@@ -50,7 +50,7 @@ def test_a_variable_set_late_in_a_main_that_a_library_calls_is_heeded_and_repeat
 
 @pytest.mark.slow
 def test_a_variable_is_heeded_however_late_it_is_set(desk):
-    script = f"import os, time, torch\ntime.sleep(125)\nos.environ['TORCHDYNAMO_VERBOSE'] = str(1)\n{OPTIMIZER}\n"
+    script = f"import os, time, torch\ntime.sleep(125)\nos.environ['TORCHDYNAMO_VERBOSE'] = format(1)\n{OPTIMIZER}\n"
     assert run(desk, script + "print(torch._dynamo.config.verbose)", timeout=200).out == "True\n"
 
 
@@ -124,9 +124,16 @@ def test_an_import_changes_loggers_and_exit_handlers_when_the_rank_makes_it(desk
     assert job.out == "30\n0\n" and not notes(job)
 
 
+def test_a_library_sees_the_default_dtype_that_the_script_has_set(desk):
+    script = "import torch\ntorch.set_default_dtype(torch.float64)\nimport constants\nprint(constants.ONE.dtype)"
+    job = run(desk, script, "--preload", "constants", libraries={"constants": "import torch\nONE = torch.ones(1)"})
+    assert job.out == "torch.float64\n"
+
+
 def test_a_whole_stack_that_is_imported_afresh_still_trains(desk):
     script = """
     import os, torch
+    import transformers  # the part of it that the rank has by now stays
     print("begun")
     os.chdir("site-packages")
     import datasets, pandas, pyarrow, yaml
@@ -214,6 +221,7 @@ def test_ranks_are_execed_under_a_profiler_and_only_then(desk):
 def test_a_trainer_script_stays_warm_and_each_rank_draws_its_own_values(desk):
     script = """
     import json, multiprocessing, os, threading, time
+    import yaml, torch  # the scan does not know yaml, so from here on every check is made
     from transformers import Trainer
     import datasets, lightning, multiprocess, sympy.core.random, torchmetrics, transformers.utils.hub as hub
     own = [multiprocessing.current_process().authkey.hex(), multiprocess.current_process().authkey.hex()]
@@ -254,7 +262,7 @@ def test_a_cached_function_has_no_answer_from_an_import_that_the_rank_has_not_ma
         "kit/__init__": "import functools, os\n@functools.cache\ndef level(): return os.environ.get('LEVEL')",
         "kit/late": "import kit\nLEVEL = kit.level()",
     }
-    script = "import kit, os\nos.environ['LEVEL'] = str(2)\nimport kit.late\nprint(kit.late.LEVEL)"
+    script = "import kit, os\nos.environ['LEVEL'] = format(2)\nimport kit.late\nprint(kit.late.LEVEL)"
     assert run(desk, script, "--preload", "kit,kit.late", libraries=libraries).out == "2\n"
 
 

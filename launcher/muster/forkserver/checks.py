@@ -11,7 +11,7 @@ from . import packages
 from .batch import Batch
 from .hooks import namespace_of
 from .journal import Entry, Journal
-from .patches import Patches
+from .patches import Patches, home
 from .search_path import SearchPath, changed_at
 
 TYPE_CHECKING = False
@@ -66,7 +66,7 @@ class Checks:
         """Modules that the batch has used, and that the rank has other copies of."""
         if dropped := batch.needs & self.dropped.keys():
             return self.dropped[min(dropped)]
-        for name in (batch.modules.keys() & sys.modules.keys()) | (batch.needs & sys.modules.keys()):
+        for name in (batch.entries.keys() & sys.modules.keys()) | (batch.needs & sys.modules.keys()):
             if sys.modules[name] is not self.modules.get(name, sys.modules[name]):
                 return f"the script brings its own {name}"
         for name in set().union(*batch.sought.values()) & sys.modules.keys() - self.modules.keys():
@@ -106,13 +106,15 @@ class Checks:
                     return f"{what} changes before the import"
             # A library may make tensors as it is imported. torch itself says which kind it wants.
             torch = namespace_of(sys.modules.get("torch"))
-            if "get_default_device" in torch and next(iter(batch.entries.values())).package != "torch":
-                if (torch["get_default_dtype"](), torch["get_default_device"]().type) != (torch["float32"], "cpu"):
+            if "get_default_dtype" in torch and next(iter(batch.entries.values())).package != "torch":
+                if torch["get_default_dtype"]() is not torch["float32"] or torch["_C"]._len_torch_function_stack():
                     return "torch's default dtype or device changes before the import"
         return None
 
     def _patches(self, batch: Batch) -> str | None:
-        for name, old in self.patches.find(batch.packages_used):
+        for name, old, new in self.patches.find(batch.packages_used):
+            if home(new) in self.dropped:  # a module that is imported afresh has made it in the server too
+                continue
             is_reporter = name in _REPORTERS or name.endswith("hook")
             hidden = (entry for name, entry in batch.entries.items() if name not in sys.modules)
             if (batch.has_library and not is_reporter) or any(_uses(entry, old, name) for entry in hidden):

@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
 from .hooks import namespace_of
-from .journal import Entry
+from .journal import Entry, Journal
 from .patches import home
 from .scratch import memory_file
 
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class Discarder:
     """Takes back what dropped modules have registered, and loads their extension modules anew."""
 
-    def __init__(self, modules: dict[str, Any]) -> None:
+    def __init__(self, journal: Journal, modules: dict[str, Any]) -> None:
         """`modules` are all that the server had."""
-        self._modules = modules
+        self._journal, self._modules = journal, modules
         self._extensions: dict[str, Entry] = {}
         self._registered: _Registered | None = None
 
@@ -32,6 +32,10 @@ class Discarder:
         for name in namespace_of(self._modules.get("torch._library.opaque_object")).get("_OPAQUE_TYPES_BY_NAME", ()):
             if name.rpartition(".")[0] in dropped:
                 self._modules["torch._C"]._unregister_opaque_type(name)
+        for namespace, name in self._journal.filled_later:  # a module that stays may have cached what goes
+            cached = namespace.get(name)
+            if any(home(each) in dropped for each in (cached.values() if type(cached) is dict else [cached])):
+                namespace[name] = None
         if self._registered is None:
             self._registered = _find_registered(self._modules)
         for entry in dropped.values():

@@ -56,6 +56,7 @@ class Journal:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.roots: list[str] = []  # the modules that the steps asked for themselves, in order
+        self.filled_later: list[tuple[dict[str, Any], str]] = []  # globals that were None after their own import
         self.set_by_imports: dict[str, str] = {}  # variables, each with the module that set it
         self.folders_added: set[str] = set()  # to sys.path, as setuptools does for what it vendors
         self.finders: set[int] = set()  # on sys.meta_path, by id

@@ -72,8 +72,8 @@ class Patches:
             if name not in sys.stdlib_module_names and name != "__main__":
                 yield from package.modules - {module for module, _ in package.suspects()}
 
-    def find(self, packages: Iterable[str]) -> Iterator[tuple[str, Any]]:
-        """The patches to what the rank has imported of these packages: each one's name, and what it replaced."""
+    def find(self, packages: Iterable[str]) -> Iterator[tuple[str, Any, Any]]:
+        """The patches to what the rank has imported of these packages: each one's name, old value and new value."""
         for package in self._packages.keys() & packages:
             for module, snapshot in self._packages[package].suspects():
                 if module in sys.modules and not snapshot.is_intact():
@@ -96,13 +96,13 @@ class _Package:
         return [self._members[index] for index in compress(count(), changed)]
 
 
-def _patches_in(snapshot: Snapshot, package: str) -> Iterator[tuple[str, Any]]:
+def _patches_in(snapshot: Snapshot, package: str) -> Iterator[tuple[str, Any, Any]]:
     for key, old, new in snapshot.changes():
         is_constant = key.isupper() and not key.startswith("_") and snapshot.name not in RENEWALS
         if old is not MISSING and (is_definition(old) or is_constant) and type(new) is not Tap:
             # A library rearranges its own functions as it runs. The standard library does not.
             if package in sys.stdlib_module_names or home(new).partition(".")[0] != package:
-                yield f"{snapshot.name}.{key}", old
+                yield f"{snapshot.name}.{key}", old, new
 
 
 def is_definition(thing: Any) -> bool:

@@ -198,6 +198,8 @@ class Recorder:
         is_lazy = "__getattr__" in namespace or hasattr(type(sys.modules.get(snapshot.name)), "__getattr__")
         offered = set(namespace.get("__all__", ())) if is_lazy else set()
         for key, old, new in snapshot.changes():
+            if old is None:
+                self.journal.filled_later.append((namespace, key))
             author = self.journal.entries.get(f"{snapshot.name}.{key}")
             if not author or new is not author.modules[author.name]:  # it is not a submodule, bound to its package
                 author = None

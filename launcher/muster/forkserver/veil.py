@@ -49,7 +49,7 @@ class Veil:
         self.journal, self.plain_steps, self.environ, self.cpus = journal, plain_steps, environ, cpus
         self.hidden = set(journal.entries)
         self.checks = Checks(journal)
-        self.discarder = Discarder(self.checks.modules)
+        self.discarder = Discarder(journal, self.checks.modules)
         self.is_checking = False
         self.spared: dict[str, Any] = {}
         for name, entry in journal.entries.items():
