@@ -1,5 +1,6 @@
 """Scripts that several test files run. None but ALL_REDUCE imports torch, which keeps the tests quick."""
 
+import itertools
 import sys
 import textwrap
 
@@ -113,3 +114,34 @@ def variables(content, **environ):
     for name, template in templates.items():
         environ[name] = environment.expand(template, environ)
     return {name: environ[name] for name in templates}
+
+
+# Notes in a shared file that it is alive. The rank named in the file `slow` takes two seconds to save.
+DIARY = """
+import os, pathlib, signal, sys, time
+def note():
+    with open("diary", "a") as file:
+        file.write(f"{os.environ['MASTER_PORT']} {os.environ['RANK']} {os.getpid()}\\n")
+    print(end=".")
+    time.sleep(0.02)
+def save(*_):
+    for _ in range(100 if os.path.exists("slow") and open("slow").read() == os.environ["RANK"] else 0):
+        note()
+    print("saved")
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+note()
+print("world of", os.environ["WORLD_SIZE"])
+while not os.path.exists("done"):
+    note()
+"""
+
+
+def diary(desk):
+    """(attempt, rank, pid) for each note. An attempt is known by the port of its store."""
+    return [tuple(map(int, line.split())) for line in (desk.folder / "diary").read_text().split("\n")[:-1]]
+
+
+def assert_no_two_attempts_overlap(desk):
+    attempts = [attempt for attempt, _ in itertools.groupby(attempt for attempt, _, _ in diary(desk))]
+    assert len(attempts) == len(set(attempts)), attempts

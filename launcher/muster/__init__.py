@@ -17,8 +17,13 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'muster' has no attribute {name!r}")
-        module = "muster.api.launch" if name == "launch" else "muster.api.discover"
-        return getattr(__import__(module, fromlist=[name]), name)
+        if name == "launch":
+            from muster.api.launch import launch
+
+            return launch
+        from muster.api.discover import Identity, discover
+
+        return discover if name == "discover" else Identity
 
 
 def heartbeat() -> None:

@@ -1,5 +1,6 @@
 """muster.launch, muster.discover, and the installed package."""
 
+from harness import until
 from programs import python
 
 
@@ -16,3 +17,21 @@ def test_launch_returns_each_ranks_result_in_order_from_several_hosts(desk, clus
     """
     expected = [(rank, host, 60, 3_000_000) for rank, host in enumerate(["node3", "node3", "node2"])]
     assert python(desk, script, on=cluster["node1"]).wait(0).out == f"{expected}\n"
+
+
+def test_an_elastic_launch_that_shrinks_returns_the_results_of_its_last_attempt(desk, cluster):
+    script = """
+        import time
+        def train():
+            if (size := os.environ["WORLD_SIZE"]) == "3":
+                if os.environ["RANK"] == "2":
+                    open("up", "w")
+                time.sleep(600)
+            return size
+        print(muster.launch(train, hosts="node[1-3]", nnodes="2:3"))
+    """
+    job = python(desk, script, on=cluster["node1"])
+    until((desk.folder / "up").exists)
+    (agent,) = (each for each in desk.processes(".remote") if cluster["node2"].holds(each))
+    agent.kill()
+    assert job.wait(0).out == "['2', '2']\n"

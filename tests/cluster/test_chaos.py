@@ -1,5 +1,6 @@
 """A random process is killed, signalled, frozen or cut off at a random moment. `-m slow` runs 320 launches."""
 
+import collections
 import contextlib
 import random
 import signal
@@ -9,12 +10,17 @@ import time
 import psutil
 import pytest
 from harness import MUSTER, Cluster, until
+from programs import assert_no_two_attempts_overlap
 
 JOB = """
 import os, subprocess, time
 subprocess.Popen(["sleep", "600"], start_new_session=True)
-time.sleep(1)
-open("done" + os.environ["RANK"], "w")
+attempt, rank, size = (os.environ[name] for name in ("MASTER_PORT", "RANK", "WORLD_SIZE"))
+for _ in range(50):
+    with open("diary", "a") as file:
+        file.write(f"{attempt} {rank} {os.getpid()}\\n")
+    time.sleep(0.02)
+open(f"done.{attempt}.{size}.{rank}", "w")
 """
 HOSTS = ["--hosts", "node[2-3]"]
 KEEP_CODE = ["sh", "-c", '"$@"; exit', "sh"]  # salloc exits with 0 when its command is killed
@@ -23,31 +29,35 @@ WAYS = {
     "ssh": [MUSTER, "run", *HOSTS, "--nproc-per-node", 2],
     "pdsh": [MUSTER, "run", "--backend", "pdsh", *HOSTS, "--nproc-per-node", 2],
     "mpi": [MUSTER, "run", "--backend", "mpi", *HOSTS, "--nproc-per-node", 2],
+    "elastic": [MUSTER, "run", "--hosts", "node[1-3]", "--nnodes", "2:3", "--nproc-per-node", 2],
     "slurm": ["salloc", "-Q", "-N2", "-w", "node[2-3]", *KEEP_CODE, MUSTER, "run", "--nproc-per-node", 2],
 }
 
 
 def cause_havoc(desk, cluster, chance, job, lasting):
-    """Returns what was done, and whether muster itself was hit."""
+    """Returns what was done, and whether the command itself was hit. One that finds no victim tries again."""
     fault = chance.choice(["SIGKILL", "SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGSTOP", "cut"])
-    victims = [each for each in desk.processes() if each.pid != job.process.pid]
-    with contextlib.suppress(psutil.Error):
-        victims = [each for each in victims if each.name() != "salloc" and '"$@"; exit' not in each.cmdline()]
     pause = 45 if lasting else chance.uniform(0, 1)
     if fault == "cut":
         (host := cluster[chance.choice(["node2", "node3"])]).sh("ip link set eth0 down")
         time.sleep(pause)
         host.sh("ip link set eth0 up")
         return f"cut {host.name}", False
-    with contextlib.suppress(psutil.Error, IndexError):
-        words = (victim := chance.choice(victims)).cmdline()
-        victim.send_signal(signal.Signals[fault])
-        if fault == "SIGSTOP":
-            time.sleep(pause)
+    while job.code is None:
+        with contextlib.suppress(psutil.Error, IndexError):
+            victims = [each for each in desk.processes() if each.pid != job.process.pid and each.name() != "salloc"]
+            victim = chance.choice([each for each in victims if '"$@"; exit' not in each.cmdline()])
+            argv = victim.cmdline()
+            victim.send_signal(signal.Signals[fault])
+            break
+    else:
+        return "nothing, since the job had ended", False
+    if fault == "SIGSTOP":
+        time.sleep(pause)
+        with contextlib.suppress(psutil.Error):
             victim.resume()
-            job.process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
-        return f"{fault} to {words}", MUSTER in words or "scripts/cluster" in " ".join(words)
-    return "nothing", True
+        job.process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+    return f"{fault} to {argv}", MUSTER in argv or "scripts/cluster" in " ".join(argv)
 
 
 def launch(desk, cluster, way, seed, latest):
@@ -55,18 +65,23 @@ def launch(desk, cluster, way, seed, latest):
     options = ["--grace", 1, "--join-timeout", 20, "--max-restarts", chance.choice([0, 0, 1])]
     job = desk.spawn(*way, *options, desk.write("j.py", JOB), on=cluster["node1"])
     time.sleep(chance.uniform(0.1, latest))
-    what, hit_muster = cause_havoc(desk, cluster, chance, job, lasting=seed >= 15 and seed % 23 == 0)
+    what, hit_muster = cause_havoc(desk, cluster, chance, job, lasting=seed >= 18 and seed % 23 == 0)
     print(what)
     job.wait(timeout=100)
-    finished = len(list(desk.folder.glob("done*")))
-    assert "muster/" not in job.err.replace("muster/forkserver", "") or hit_muster, (what, job)
-    assert job.code != 0 or finished == 4, (what, job)
-    assert job.code == 0 or hit_muster or (job.verdict and not job.verdict.startswith("job ")), (what, job)
+    # Python itself reports a SIGINT that comes before a process has its handlers.
+    assert "muster/" not in job.err or ("SIGINT" in what and "KeyboardInterrupt" in job.err), (what, job)
+    if job.code == 0:
+        finished = collections.Counter(tuple(path.name.split(".")[1:3]) for path in desk.folder.glob("done.*"))
+        assert any(count == int(size) >= 4 for (_, size), count in finished.items()), (what, job)
+    elif not hit_muster:
+        assert job.verdict and not job.verdict.startswith("job "), (what, job)
+    if (desk.folder / "diary").exists():
+        assert_no_two_attempts_overlap(desk)
     desk.assert_nothing_is_left(timeout=60)
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(300)]
+    "seed", [seed if seed < 18 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(300)]
 )
 def test_every_launch_ends_with_a_true_code_and_a_cause_and_leaves_nothing(desk, slurm_cluster, seed):
     try:

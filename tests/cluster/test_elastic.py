@@ -2,7 +2,9 @@
 
 import signal
 
+from harness import until
 from peers import PLACE
+from programs import DIARY, assert_no_two_attempts_overlap
 
 TRAIN = """
     import json, os, time, torch, torch.distributed as dist
@@ -45,3 +47,44 @@ def test_over_ssh_an_elastic_job_goes_on_without_a_host_that_dies(desk, cluster)
     job.wait_for('"WORLD_SIZE": "2"', count=2)
     desk.write("done", "")
     assert [r["host"] for r in job.wait(0).reports if r["WORLD_SIZE"] == "2"][-2:] == ["node1", "node3"]
+
+
+def test_over_ssh_an_elastic_job_starts_without_a_host_that_dies_while_it_prepares(desk, cluster):
+    desk.write("place.py", PLACE)
+    desk.write(
+        "slow.py",
+        "import os, time\ndef build():\n    open(os.uname()[1], 'w')\n    while not os.path.exists('go'): time.sleep(0.05)",
+    )
+    desk.write("muster.toml", '[[extension]]\nname = "slow"\ncallable = "slow:build"')
+    job = desk.start(*["run", "--hosts", "node[1-3]", "--nnodes", "2:3", "place.py"], on=cluster["node1"])
+    until(lambda: len(list(desk.folder.glob("node?"))) == 3, "the builds to begin")
+    (agent,) = (each for each in desk.processes(".remote") if cluster["node3"].holds(each))
+    agent.kill()
+    job.wait_for("node3")
+    desk.write("go", "")
+    assert [(report["host"], report["WORLD_SIZE"]) for report in job.wait(0).reports] == [
+        ("node1", "2"),
+        ("node2", "2"),
+    ]
+
+
+def test_a_node_that_is_cut_off_has_killed_its_ranks_before_the_others_go_on(desk, own_cluster):
+    desk.write("slow", "1")
+    line = [
+        "run",
+        "--nnodes",
+        "1:2",
+        "--master-addr",
+        "node1",
+        desk.write("diary.py", DIARY.replace("range(100", "range(9999")),
+    ]
+    first, second = (
+        desk.start(*line[:-1], "--node-rank", at, line[-1], on=own_cluster[f"node{at + 1}"]) for at in range(2)
+    )
+    second.wait_for("world of 2")
+    own_cluster["node2"].sh("ip link set eth0 down")
+    first.wait_for("world of 1")
+    assert "lost node 0" in second.wait(1).verdict
+    desk.write("done", "")
+    first.wait(0)
+    assert_no_two_attempts_overlap(desk)

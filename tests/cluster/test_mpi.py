@@ -1,6 +1,7 @@
 """Real Open MPI and MPICH. Other launchers, PBS and LSF cannot run here, so their variables are faked."""
 
 import glob
+import json
 import os
 
 import pytest
@@ -118,3 +119,19 @@ def test_tasks_of_other_launchers_join(desk, mpi_cluster, variables):
 def test_the_hosts_of_a_pbs_job_are_used(desk, sh):
     desk.write("nodes", "node3\nnode3\nnode2\nnode2\n")
     assert sh("PBS_NODEFILE=nodes muster run r.py").wait(0).layout == ["node3:0", "node2:0"]
+
+
+@pytest.mark.parametrize("ending", ["ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).pause)", "hold(); MPI.Finalize()"])
+def test_ranks_that_are_stuck_in_mpi_finalize_are_said_to_be(desk, sh, ending):
+    """MPICH's own deadlock comes only now and then, so here the ranks are held at the same two places."""
+    script = f"""
+        import ctypes, time
+        from mpi4py import MPI
+        def hold():
+            MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: time.sleep(600)), 1)
+        print("trained")
+        {ending}
+    """
+    job = sh(f"muster run --hosts node2,node3 --hang-timeout 4 {desk.write('f.py', script)}").wait(124)
+    assert job.verdict.startswith("the job hung in MPI_Finalize: ranks 0-1 on node[2-3]")
+    assert json.loads(desk.run("show", "--json").out)["failure"]["kind"] == "mpi_finalize"

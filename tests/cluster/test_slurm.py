@@ -191,3 +191,21 @@ def test_discover_gives_a_script_under_bare_srun_its_place(desk, sh):
     desk.write("a.py", "import muster; assert muster.discover().nodes == 2" + brief(ALL_REDUCE))
     job = sh(f"srun -N2 -n3 -m cyclic {sys.executable} a.py").wait(0)
     assert job.layout == ["node1:0", "node2:0", "node1:1"] and {report["sum"] for report in job.reports} == {6}
+
+
+@pytest.mark.parametrize("export", ["", "--export=NONE", "--export=PATH"])
+def test_the_value_of_env_reaches_a_queued_job_but_not_its_script(desk, sh, export):
+    desk.write("t.py", "import os; print(os.environ['HF_TOKEN'][::-1])")
+    line = f"muster submit {export} --env 'HF_TOKEN=hf_abc$def\"ghi'"
+    assert "hf_abc" not in sh(f"{line} --dry-run t.py").wait(0).out
+    job = sh(f"{line} --wait t.py").wait(0)
+    assert 'ihg"fed$cba_fh' in job.out
+
+
+def test_wait_outlives_an_scontrol_that_times_out(desk, sh):
+    flaky = (
+        "#!/bin/sh\n[ -e failed ] && exec /usr/bin/scontrol \"$@\"\ntouch failed\necho 'Socket timed out' >&2; exit 1"
+    )
+    desk.write("bin/scontrol", flaky)
+    desk.write("t.py", "print('trained'); exit(3)")
+    assert "trained" in sh("PATH=$PWD/bin:$PATH muster submit --wait t.py").wait(3).out

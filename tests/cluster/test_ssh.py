@@ -181,3 +181,15 @@ def test_a_partition_is_named_and_both_sides_end_their_ranks(desk, own_cluster):
     for job in jobs:
         assert "node3" in job.wait(1).verdict.splitlines()[0]
     desk.assert_nothing_is_left(timeout=30)
+
+
+def test_the_trace_comes_from_every_node_and_holds_no_input(desk, cluster):
+    desk.write("t.py", "import sys; sys.stdin.read()")
+    env = {"MUSTER_DEBUG": "1"}
+    job = desk.run(
+        "run", "--hosts", "node[2-3]", "--stdin-rank", 1, "t.py", on=cluster["node1"], env=env, input=b"private"
+    )
+    for words in ("node1: driver, in RUNNING", "node2: coordinator, in RUN", "node3: from the coordinator: Input("):
+        assert words in job.err
+    assert "cHJpdmF0ZQ" not in job.err  # as it travels
+    assert "node3: from the fork server: Exited(" in desk.run("logs", "--debug").out

@@ -96,3 +96,16 @@ def test_a_wheel_installed_elsewhere_runs_a_job_and_finds_its_profiles(desk):
         desk.spawn(*command, "--profile", "perlmutter", "--backend", "local", "--dry-run", script, env=env).wait(0).out
     )
     assert f"{desk.folder}/site-packages/muster/configs/perlmutter.toml" in plan
+
+
+def test_launch_runs_inside_the_profiles_wrapper_on_one_host_too(desk):
+    desk.write("muster.toml", 'wrapper = "env CONTAINER=yes"')
+    script = 'print(muster.launch(lambda: os.environ.get("CONTAINER"), nproc_per_node=2))'
+    assert python(desk, script).wait(0).out == "['yes', 'yes']\n"
+
+
+def test_a_list_of_arguments_stays_a_list(desk):
+    desk.write("bin/ssh", '#!/bin/sh\nprintf "%s\\n" "$@" >argv')
+    script = 'muster.launch(print, hosts=["a"], ssh_args=["-p", "2222", "-o", "A=b, c"])'
+    python(desk, script, env={"PATH": f"{desk.folder}/bin:{desk.env['PATH']}"}).wait(1)
+    assert (desk.folder / "argv").read_text().splitlines()[:4] == ["-p", "2222", "-o", "A=b, c"]

@@ -152,3 +152,24 @@ def test_two_agents_on_one_node_build_once(site):
     tasks = [site.start(*join, "--node-rank", rank, "train.py") for rank in range(2)]
     assert [task.wait(0).lines for task in tasks] == [["42"]] * 2
     assert site.compiled() == ["tiny.cpp"]
+
+
+def test_a_build_outlives_a_fork_server_that_is_replaced_while_it_runs(site):
+    site.write(
+        "slow.py",
+        "import os, time\ndef build():\n    open('building', 'w')\n    while not os.path.exists('imported'): time.sleep(0.05)\n    time.sleep(1)",
+    )
+    site.write("muster.toml", '[[extension]]\nname = "slow"\ncallable = "slow:build"')
+    late = "import os, time\nwhile not os.path.exists('building'): time.sleep(0.05)\nopen('imported', 'w')\nRANK = os.environ['LOCAL_RANK']"
+    site.write("site-packages/reads_rank/__init__.py", late)
+    script = site.write("t.py", "import reads_rank; print(reads_rank.RANK)")
+    job = site.run(
+        "run",
+        "--preload",
+        "reads_rank",
+        "--nproc-per-node",
+        2,
+        script,
+        env={"PYTHONPATH": str(site.folder / "site-packages")},
+    )
+    assert job.lines == ["0", "1"]

@@ -1,4 +1,4 @@
-"""The manual's commands run, its links lead somewhere, and the code is laid out as it says."""
+"""The manual's options exist, and its Python examples and profiles run."""
 
 import re
 import sys

@@ -5,9 +5,11 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import time
 
-from harness import ROOT, until
+import pytest
+from harness import MUSTER, ROOT, until
 from programs import COUNT_SIGNALS, DAEMON, SLEEP
 
 
@@ -130,3 +132,88 @@ def test_a_record_of_format_1_opens(desk):
     desk.write(".state/muster/jobs/torn/job.json", '{"format": 1, "id')
     assert [(job["name"], job["state"], job["ranks"]) for job in jobs(desk)] == [("train", "failed", 2)]
     assert "ValueError: bad shard" in desk.run("show").out and desk.run("logs", "--rank", 1).out == "step 1\n"
+
+
+@pytest.mark.parametrize(
+    ("deed", "options", "kind", "code"),
+    [
+        ("1 / 0", [], "exception", 1),
+        ("sys.exit(42)", [], "exit", 42),
+        ("os.kill(os.getpid(), 9)", [], "signal", 137),
+        ("os.kill(os.getppid(), 9)", ["--nproc-per-node", 1], "fork_server_died", 1),
+        ("time.sleep(600)", ["--hang-timeout", 1], "hang", 124),
+    ],
+)
+def test_show_gives_the_failure_as_fields(desk, deed, options, kind, code):
+    desk.write("t.py", f"import os, sys, time\nif int(os.environ['RANK']) + 1 == int(os.environ['WORLD_SIZE']): {deed}")
+    desk.run("run", "--nproc-per-node", 3, *options, "t.py", code=code)
+    job = json.loads(desk.run("show", "--json").out)
+    assert job["failure"] == {"kind": kind, "rank": job["ranks"] - 1, "host": os.uname().nodename, "code": code}
+    assert (job["state"], job["attempts"][0]["failure"]) == ("failed", job["failure"])
+
+
+def test_a_job_that_cannot_start_its_ranks_has_failed_and_was_not_stopped(desk):
+    desk.write("t.py", "import pathlib, shutil; shutil.rmtree('logs'); pathlib.Path('logs').touch(); exit(3)")
+    desk.run("run", "--log-dir", "logs", "--max-restarts", 1, "t.py", code=1)
+    job = json.loads(desk.run("show", "--json").out)
+    assert (job["state"], job["failure"]["kind"]) == ("failed", "node_not_ready")
+
+
+def test_muster_stop_never_requeues_but_the_signal_does(desk):
+    desk.write("bin/scontrol", '#!/bin/sh\necho "$@" >>asked')
+    env = {"SLURM_JOB_ID": "7", "PATH": f"{desk.folder}/bin:{desk.env['PATH']}"}
+    line = ["run", "--backend", "local", "--requeue-on", "TERM", desk.write("s.py", SLEEP)]
+    job = desk.start(*line, env=env).wait_for("up")
+    desk.run("stop")
+    job.wait(143)
+    assert not (desk.folder / "asked").exists()
+    desk.start(*line, env=env).wait_for("up").signal(15).wait(143)
+    assert (desk.folder / "asked").read_text() == "requeue 7\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "shown"),
+    [
+        (b"a\x1b[2Jb", "utf-8", "a\\x1b[2Jb"),
+        (b"caf\xe9", "utf-8", "caf\\xe9"),
+        ("日本".encode(), "latin-1", "\\u65e5\\u672c"),
+    ],
+)
+def test_ps_and_show_print_any_name_and_command_as_text(desk, name, encoding, shown):
+    desk.write("t.py", "import sys; sys.exit(sys.argv[1])")
+    desk.run("run", "--name", name, "t.py", "\x1b]0;x\a\x9b\r", code=1)
+    for command in ("ps", "show"):
+        text = desk.run(command, env={"PYTHONIOENCODING": encoding}).out
+        assert shown in text
+        assert "\\x1b]0;x\\x07\\x9b" in text
+        assert text.replace("\n", "").isprintable()
+
+
+def test_a_count_of_tokens_stays_in_the_log(desk):
+    env = {"TOKENS_PER_STEP": "16777216", "HF_TOKEN": "hf_abcdefghij"}
+    desk.run("run", "--no-python", "echo", "seen 16777216 tokens with hf_abcdefghij", env=env)
+    assert desk.run("logs").out == "seen 16777216 tokens with [secret]\n"
+
+
+def test_clean_reports_only_what_it_did_remove(desk):
+    desk.run("run", desk.write("t.py", ""))
+    if os.geteuid() == 0:
+        line = f"mount --bind -o ro .state .state && {MUSTER} clean --all"
+        job = desk.spawn("unshare", "-m", "sh", "-c", line, env={"TMPDIR": str(desk.folder)})
+    else:
+        (desk.folder / ".state/muster/jobs").chmod(0o500)
+        job = desk.start("clean", "--all", env={"TMPDIR": str(desk.folder)})
+    assert "removed the record" not in job.wait(1).out
+    assert "cannot remove:\n  the record of job" in job.verdict
+
+
+def test_clean_spares_what_has_only_inherited_the_id_of_an_ended_job(desk):
+    desk.run("run", desk.write("t.py", "import json, os; print(json.dumps(dict(os.environ)))"))
+    inherited = {name: value for name, value in desk.jobs[-1].reports[0].items() if name.startswith("MUSTER_")}
+    second = desk.start("run", desk.write("s.py", SLEEP), env=inherited).wait_for("up")
+    beating = "import muster, time; muster.heartbeat(); print('up', flush=True); time.sleep(600)"
+    batch_job = desk.spawn(sys.executable, "-c", beating, env=inherited | {"SLURM_JOB_ID": "8"}).wait_for("up")
+    stray = desk.spawn("sleep", 600, env=inherited)
+    assert desk.run("clean").out.count("removed process") == 1
+    stray.wait(-9)
+    assert (second.code, batch_job.code) == (None, None)

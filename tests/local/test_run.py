@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import BIN, ROOT, need
+from harness import BIN, MUSTER, ROOT, need
 from programs import ALL_REDUCE, AWKWARD_ARGUMENTS, REPORT
 
 
@@ -156,3 +156,16 @@ def test_every_help_text_has_an_example(desk):
 
     for command in [[], *([name] for name in COMMANDS)]:
         assert "example:\n  " in desk.run(*command, "--help").out, command
+
+
+def test_a_profiles_variable_can_build_on_one_that_is_typed(desk):
+    desk.write("muster.toml", '[env]\nOUT = "$RUN_ROOT/out"')
+    assert desk.run("run", "--env", "RUN_ROOT=/scratch", "--no-python", "printenv", "OUT").out == "/scratch/out\n"
+
+
+def test_the_plan_sees_the_first_folder_of_pythonpath_however_muster_is_started(desk):
+    desk.write("lib/model.py", "import torch")
+    line = ["run", "--dry-run", "--json", desk.write("t.py", "import model")]
+    for muster in ([MUSTER], [sys.executable, "-m", "muster"]):
+        plan = desk.spawn(*muster, *line, env={"PYTHONPATH": str(desk.folder / "lib")}).wait(0)
+        assert "torch" in json.loads(plan.out)["preload"]

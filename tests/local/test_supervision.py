@@ -194,3 +194,13 @@ def test_python_and_muster_agree_on_the_exit_code_of_ctrl_c_in_a_rank(desk):
     script = desk.write("k.py", "raise KeyboardInterrupt")
     assert desk.spawn(sys.executable, script).wait().code == -2
     desk.run("run", script, code=130)
+
+
+def test_a_transport_that_never_connects_ends_when_the_driver_is_killed(desk):
+    desk.write("bin/ssh", "#!/bin/sh\nexec sleep 600")
+    job = desk.start(
+        "run", "--hosts", "a,b", desk.write("t.py", ""), env={"PATH": f"{desk.folder}/bin:{desk.env['PATH']}"}
+    )
+    until(lambda: len(desk.processes("sleep 600")) == 2 and desk.processes("watchdog"))
+    job.signal(9).wait()
+    desk.assert_nothing_is_left()

@@ -31,7 +31,7 @@ def of_failures(failures: Sequence[Failure], stacks: Sequence[Stack] = ()) -> Ou
     if not failures:
         return Outcome(Reason.SUCCEEDED, 0)
     root = next((each for each in failures if not each.is_consequence), failures[0])
-    if not root.is_node_loss and (absent := _absent(failures, stacks)):
+    if failures[0].is_consequence and not root.is_node_loss and (absent := _absent(failures, stacks)):
         waiting = [each for each in failures if each.is_consequence]
         blamed = Failure(FailureKind.NEVER_ARRIVED, absent[0].host, absent[0].rank, waiting[0].code)
         groups = [FailureGroup(blamed, _members(absent)), FailureGroup(waiting[0], _members(waiting))]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from muster.schedulers import slurm
 from muster.system import cgroup, files, nvidia
 
 CPUINFO = "/proc/cpuinfo"
@@ -56,7 +57,7 @@ def compiler_slots(environ: Mapping[str, str], granted_cpus: int | None) -> int:
     import psutil
 
     memory = min(psutil.virtual_memory().available, cgroup.memory_limit() or sys.maxsize)
-    asked = (granted_cpus, environ.get("MAX_JOBS"), environ.get("SLURM_CPUS_ON_NODE"))
+    asked = (granted_cpus, environ.get("MAX_JOBS"), slurm.cpus_on_node(environ))
     limits = [len(os.sched_getaffinity(0)), memory // MEMORY_PER_COMPILER, cgroup.cpu_limit()]
     limits += [int(limit) for limit in map(str, asked) if limit.isdecimal() and int(limit)]
     return max(1, min(limit for limit in limits if limit is not None))

@@ -22,6 +22,8 @@ FIRST_PROGRESS = 10.0  # seconds; later lines come more rarely
 
 
 class Prebuilder:
+    """Restores each extension from the cache or builds it, once on this node, and keeps what is new."""
+
     def __init__(
         self,
         interpreter: Interpreter,

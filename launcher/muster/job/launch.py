@@ -73,6 +73,8 @@ class Driven:
 
 @dataclass(frozen=True)
 class Launch:
+    """Made by `session.resolve`. Where the spec has a field of the same name, this one holds what was decided."""
+
     spec: JobSpec
     job_id: str = field(default_factory=make_id)
     backend: str = "local"  # one of BACKENDS; or joined, srun or mpirun, where others start the agents

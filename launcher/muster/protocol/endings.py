@@ -121,6 +121,8 @@ class Reason(Enum):
 
 @dataclass
 class Outcome:
+    """How an attempt, a job, or one node's part in it, has ended."""
+
     reason: Reason
     code: int
     failures: list[FailureGroup] = field(default_factory=list)  # the root cause comes first

@@ -82,7 +82,7 @@ def candidates(own_name: list[str], interface: str | None = None) -> list[str]:
 
 
 def gloo_interface(own_name: list[str], in_use: list[str]) -> str | None:
-    """Gloo ignores MASTER_ADDR and listens where the host's name leads. If no peer could follow, name the way."""
+    """Gloo ignores MASTER_ADDR and listens where the host's name leads. If no other node could follow, name the way."""
     table = interfaces()
     if own_name and own_name[0] in table and not is_virtual(table[own_name[0]]):
         return None

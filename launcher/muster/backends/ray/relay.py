@@ -17,6 +17,8 @@ _READ = 90_000  # a larger result would go through the object store
 
 
 class Relay:
+    """One for each node. Ray calls `read` and `write` from two threads."""
+
     def start(self, command: list[str], python: str | None, paths: dict[str, str]) -> str:
         """Returns the host's name. Our own interpreter takes the place of `python` in the command."""
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115

@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 def main(argv: list[str]) -> int:
     parser, given, command = torchrun_options.parse(argv)
-    given.rdzv_conf = given.rdzv_conf or {}
     if what := _beyond_us(given):
         return parser.hand_over(given, what)
     return start(make_spec(given, command), given)

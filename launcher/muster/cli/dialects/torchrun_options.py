@@ -95,4 +95,5 @@ def parse(argv: list[str]) -> tuple[DialectParser, argparse.Namespace, list[str]
                 setattr(given, name, readers[name](os.environ[variable]))
             except (ArgumentTypeError, ValueError) as error:
                 raise MusterError(f"{variable}: {error}. Correct that variable, or unset it.") from None
+    given.rdzv_conf = given.rdzv_conf or {}
     return parser, given, command
