@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from harness import Cluster, Desk, need_programs
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# A shell starts a background command with SIGINT ignored, and every job would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 COSTS = ("unit", "local", "cluster", "gpu")  # the folders, each of which is a marker too
 
 

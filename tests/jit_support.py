@@ -1,6 +1,7 @@
 """What the tests of extensions, `muster env` and `muster doctor` share."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -156,3 +157,9 @@ def add_baton_builder(site):
     )
     site.build = site.home / ".cache/torch_extensions/py311_cpu/theirs"
     return site
+
+
+def examine(site, checks, *options, code=0, **settings):
+    report = json.loads(site.run("doctor", "--json", "--only", checks, *options, code=code, **settings).out)
+    assert report["ok"] == (code == 0)
+    return {finding["check"]: finding for finding in report["findings"]}

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from jit_support import Site
+from jit_support import Site, examine
 
 pytestmark = pytest.mark.gpu
 
@@ -72,3 +72,9 @@ def test_a_cuda_op_is_built_once_for_the_gpu(tmp_path):
     assert list(site.local.glob("*/fused_adam/*.cuda.o"))
     site.new_node()
     assert "building" not in site.run("prebuild", "fused_adam").err
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+def test_a_gpu_node_sums_over_nccl(site):
+    found = examine(site, "devices,all_reduce")
+    assert " x " in found["devices"]["text"] and "nccl" in found["all_reduce"]["text"]

@@ -177,7 +177,7 @@ def test_a_static_job_of_uneven_nodes_with_roles_is_laid_out_as_by_the_real_torc
 def test_every_option_of_the_installed_peer_is_ours_too_under_each_of_its_prefixes(peers, peer):
     parser, _, _ = (torchrun_options if peer == "torchrun" else deepspeed).parse(["x.py"])
     theirs = peers.options[peer]
-    assert {flag: parser.action(flag).nargs != 0 for flag in theirs.keys() & parser.of_peer} == theirs
+    assert {flag: parser.action(flag).nargs != 0 for flag in theirs.keys() & parser.their_options} == theirs
     for flag in theirs:
         for prefix in (flag[:end] for end in range(3, len(flag))):
             # torch 2.14 has a second option that begins with --log-.

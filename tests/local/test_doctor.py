@@ -1,16 +1,9 @@
-import json
 import shutil
 import sys
 
 import pytest
 from harness import need
-from jit_support import bare_venv, cudnn, shared_library, toolkit
-
-
-def examine(site, checks, *options, code=0, **settings):
-    report = json.loads(site.run("doctor", "--json", "--only", checks, *options, code=code, **settings).out)
-    assert report["ok"] == (code == 0)
-    return {finding["check"]: finding for finding in report["findings"]}
+from jit_support import bare_venv, cudnn, examine, shared_library, toolkit
 
 
 def test_tools_are_judged_by_running_them(site):
@@ -113,10 +106,3 @@ def test_crays_mpi_with_gpu_support_needs_gtl_and_mpi_is_never_initialised(site)
 
 def test_a_mistyped_check_is_refused(site):
     assert "is not one of python, torch" in site.run("doctor", "--only", "ninga", code=2).verdict
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-def test_a_gpu_node_sums_over_nccl(site):
-    found = examine(site, "devices,all_reduce")
-    assert " x " in found["devices"]["text"] and "nccl" in found["all_reduce"]["text"]

@@ -34,7 +34,7 @@ def test_a_folder_that_someone_else_can_write_is_never_used(site, flaw):
             folder.mkdir()
         folder.chmod(0o777) if flaw == "writable" else os.lchown(folder, 4321, 4321)
         assert not folders.make_private(str(folder))
-    assert folders.cache_root({"TMPDIR": str(site.folder)}).startswith(f"{site.folder}/muster-builds-")
+    assert folders.cache_root(site.env | {"TMPDIR": str(site.folder)}).startswith(f"{site.folder}/muster-builds-")
 
 
 def build(folder, size=1000):

@@ -3,12 +3,13 @@
 import glob
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from muster.errors import MusterError
 from muster.job import devices
 from muster.job.spec import JobSpec
 from muster.system import nvidia
+from muster.system.dataclass import dataclass
 from muster.system.files import read
 from muster.words import fold_numbers
 

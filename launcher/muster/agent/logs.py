@@ -6,13 +6,13 @@ import os
 import socket
 import string
 from contextlib import suppress
-from dataclasses import dataclass
 
 from muster.job.dialect import LogLayout
 from muster.job.launch import Launch
 from muster.job.logs import EVERY_RANK, prefix_lines
 from muster.job.plan import Assignment
 from muster.protocol.endings import Failure
+from muster.system.dataclass import dataclass
 from muster.system.pipes import write_all
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}

@@ -5,7 +5,6 @@ import re
 import socket
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from muster import schedulers
 from muster.agent.binding import Binding, bind
@@ -15,6 +14,7 @@ from muster.job.launch import Launch
 from muster.job.spec import MAX_RANKS_PER_NODE, Program
 from muster.schedulers import slurm
 from muster.system import address
+from muster.system.dataclass import dataclass
 from muster.system.files import read, which
 
 

@@ -6,7 +6,6 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -24,8 +23,9 @@ from muster.job.launch import Launch
 from muster.job.plan import Assignment
 from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, RankState, Stack
+from muster.protocol.results import RESULT, result_frame
 from muster.protocol.timeouts import UNKILLABLE
-from muster.protocol.transport import RESULT, result_frame
+from muster.system.dataclass import dataclass
 from muster.system.limits import OPEN_FILES
 from muster.system.pipes import Valve, path_of
 from muster.words import exit_status, fate

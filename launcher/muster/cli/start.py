@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from muster.errors import MusterError
 from muster.job.environment import WRAPPED
 from muster.job.spec import JobSpec
-from muster.session.resolve import resolve
 from muster.system.bootstrap import python_calling
 
 if TYPE_CHECKING:
@@ -36,6 +35,7 @@ def start(spec: JobSpec, given: argparse.Namespace) -> int:
 
 
 def run(spec: JobSpec, on_finish: "OnFinish" = lambda outcome: outcome, stdout: int = 1) -> int:
+    from muster.session.resolve import resolve
     from muster.session.run import run_job
 
     launch = resolve(spec, os.environ)

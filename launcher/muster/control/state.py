@@ -24,7 +24,7 @@ The rules:
 import math
 import signal
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -38,6 +38,7 @@ from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, Outcome, RankState, Reason, Stack
 from muster.protocol.timeouts import UNKILLABLE, heartbeat_interval
 from muster.system.address import join_address
+from muster.system.dataclass import dataclass
 from muster.system.timers import Timers
 from muster.words import exit_status, fold
 

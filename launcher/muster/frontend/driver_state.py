@@ -16,7 +16,7 @@ The rules:
 import math
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -27,6 +27,7 @@ from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
 from muster.protocol.timeouts import HEARTBEAT, Silence, Timeouts
+from muster.system.dataclass import dataclass
 from muster.system.timers import Timers
 
 _MORE_TROUBLE = 0.2  # hosts that fail alike mostly do so together

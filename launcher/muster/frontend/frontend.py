@@ -14,8 +14,8 @@ from muster.frontend.control_socket import ControlSocket
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome, Reason
+from muster.protocol.results import RESULT, parse_result
 from muster.protocol.signals import watch_signals
-from muster.protocol.transport import RESULT, parse_result
 from muster.records.recorder import Recorder
 from muster.system import debug
 from muster.system.secrets import Redactor

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from muster.errors import MusterError
+from muster.system.dataclass import dataclass
 from muster.words import did_you_mean
 
 # Beside name, sources and callable, the keys are arguments of torch.utils.cpp_extension.load.

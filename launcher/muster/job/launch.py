@@ -4,12 +4,13 @@ import os
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from muster.job.hosts import Host
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
+from muster.system.dataclass import dataclass
 
 JOIN_TIMEOUT = 60.0  # where a program starts the nodes
 

@@ -1,7 +1,9 @@
 """Where the user wants each rank's output kept, and how lines of different ranks are kept apart."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from muster.system.dataclass import dataclass
 
 EVERY_RANK = -1
 

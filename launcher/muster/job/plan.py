@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from muster.system.dataclass import dataclass
 
 
 class Offer(NamedTuple):

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple
 
 from muster.errors import MusterError
@@ -15,6 +15,7 @@ from muster.job.dialect import RUN, Dialect
 from muster.job.extensions import Extensions
 from muster.job.hosts import Host
 from muster.job.logs import LogOptions
+from muster.system.dataclass import dataclass
 
 MAX_RANKS_PER_NODE = 4096
 BACKENDS = ("auto", "local", "ssh", "pdsh", "slurm", "mpi", "ray")

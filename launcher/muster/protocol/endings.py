@@ -1,11 +1,12 @@
 """Why an attempt or a job ended, as data. Decisions go by the enums; frontend/verdict.py makes the words."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from muster.errors import MusterError
+from muster.system.dataclass import dataclass
 
-# These and the messages are not frozen: that would double the time to define them, which every launch pays.
+# These and the messages are not frozen: that would take longer to define, which every launch pays.
 
 
 class FailureKind(Enum):

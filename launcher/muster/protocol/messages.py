@@ -6,12 +6,13 @@ None of these holds a command line, an environment or the job's key.
 import json
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import field, is_dataclass
 from enum import Enum, EnumMeta
 from typing import Any, get_args, get_origin
 
 from muster.job.plan import Assignment
 from muster.protocol.endings import Failure, Outcome, Stack, StackGroup
+from muster.system.dataclass import dataclass
 
 _STACKS_PER_PAGE = 64  # the deepest stacks, with their native frames, then still fit a message
 

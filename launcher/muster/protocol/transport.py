@@ -17,7 +17,6 @@ from muster.job.launch import Launch
 from muster.protocol import messages as m
 
 LAUNCH_VARIABLE = "MUSTER_LAUNCH"
-RESULT = 3  # beside stdout and stderr, the stream of what muster.launch returns
 _TAG = b"@muster:"
 _HEAD = re.compile(rb"(\d+)([+.])")
 _MAX_NOISE = 1 << 20
@@ -46,15 +45,6 @@ def unpack_launch(line: bytes) -> tuple[Launch, Transport]:
         )
     launch, transport = pickle.loads(zlib.decompress(binascii.a2b_base64(body)))
     return launch, transport
-
-
-def result_frame(attempt: int, result: bytes) -> bytes:
-    """The data of the RESULT stream. A rank's number may mean another process in another attempt."""
-    return attempt.to_bytes(4, "big") + result
-
-
-def parse_result(data: bytes) -> tuple[int, bytes]:
-    return int.from_bytes(data[:4], "big"), data[4:]
 
 
 def message_frame(message: m.Message) -> bytes:

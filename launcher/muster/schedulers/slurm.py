@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 
 from muster.errors import MusterError, say
 from muster.job.hosts import Host, expand, merge
@@ -67,6 +66,8 @@ def for_srun(environ: Environ) -> dict[str, str]:
 
 
 def requeue(environ: Environ) -> None:
+    import subprocess
+
     say("requeueing the job")  # Slurm ends us before we could say more
     try:
         subprocess.run(["scontrol", "requeue", environ["SLURM_JOB_ID"]], check=True)

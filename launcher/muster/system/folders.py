@@ -1,12 +1,15 @@
 """Where muster keeps things between jobs, and whether such a folder answers."""
 
 import os
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from threading import Thread
+
 _STALL_TIMEOUT = 3.0
-_probes: dict[str, threading.Thread] = {}  # by folder; one that is alive is stuck
+_probes: dict[str, "Thread"] = {}  # by folder; one that is alive is stuck
 
 
 def home(environ: Mapping[str, str] = os.environ) -> str:
@@ -32,10 +35,12 @@ def answers(path: str) -> bool:
 
     The first call for such a path takes a few seconds; later ones, and those for paths in or above it, none.
     """
+    from threading import Thread
+
     for other, probe in _probes.items():
         if probe.is_alive() and (f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/")):
             return False
-    probe = _probes[path] = threading.Thread(target=_ask_the_server, args=(path,), daemon=True)
+    probe = _probes[path] = Thread(target=_ask_the_server, args=(path,), daemon=True)
     probe.start()
     probe.join(_STALL_TIMEOUT)
     return not probe.is_alive()

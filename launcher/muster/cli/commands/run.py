@@ -2,9 +2,8 @@
 
 import argparse
 
-from muster.cli import options, settings
+from muster.cli import options
 from muster.cli.parser import Parser
-from muster.cli.start import start
 from muster.errors import MusterError
 from muster.job.spec import JobSpec
 
@@ -29,6 +28,8 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
 
 
 def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+    from muster.cli import settings
+
     if not command:
         raise MusterError("there is nothing to run. Name a script, as in `muster run train.py`.")
     said = settings.read(given)
@@ -38,4 +39,6 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
 
 def main(argv: list[str]) -> int:
     given, command = make_parser().split(argv)
+    from muster.cli.start import start  # --help has not come this far, and is spared the imports
+
     return start(make_spec(given, command), given)
