@@ -7,7 +7,7 @@ import pytest
 from harness import MUSTER, need, need_programs
 
 # A mount whose server never answers.
-STALLED = 'mkdir nfs; exec 7<>/dev/fuse; mount -i -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0 dead "$PWD/nfs"'
+STALLED = 'mkdir -p nfs/home; exec 7<>/dev/fuse; mount -i -t fuse -o fd=7,rootmode=40000,user_id=0,group_id=0 dead "$PWD/nfs/home"'
 
 
 @pytest.mark.parametrize("kind", ["full", "broken"])
@@ -23,7 +23,7 @@ def test_a_stalled_home_folder_costs_the_record_and_not_the_job(desk):
     need(os.geteuid() == 0 and os.path.exists("/dev/fuse"), "a stalled mount needs root and /dev/fuse")
     need_programs("unshare", "mount")
     desk.write("t.py", "import os, numpy\nprint('ran')\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'")
-    line = f"{STALLED}; HOME=$PWD/nfs/me {MUSTER} run --max-restarts 1 t.py 7>&-"
+    line = f"{STALLED}; HOME=$PWD/nfs/home/me {MUSTER} run --max-restarts 1 t.py 7>&-"
     job = desk.spawn(
         "unshare", "-m", "bash", "-ec", line, env=dict.fromkeys(["XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME"])
     )
