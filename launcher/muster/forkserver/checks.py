@@ -11,7 +11,7 @@ from . import packages
 from .batch import Batch
 from .hooks import namespace_of
 from .journal import Entry, Journal
-from .patches import Patches, home
+from .patches import Patches, homes
 from .search_path import SearchPath, changed_at
 
 TYPE_CHECKING = False
@@ -113,8 +113,8 @@ class Checks:
 
     def _patches(self, batch: Batch) -> str | None:
         for name, old, new in self.patches.find(batch.packages_used):
-            if home(new) in self.dropped:  # a module that is imported afresh has made it in the server too
-                continue
+            if not self.dropped.keys().isdisjoint([*homes(old), *homes(new)]):
+                continue  # a module that is imported afresh has made it in the server too
             is_reporter = name in _REPORTERS or name.endswith("hook")
             hidden = (entry for name, entry in batch.entries.items() if name not in sys.modules)
             if (batch.has_library and not is_reporter) or any(_uses(entry, old, name) for entry in hidden):

@@ -9,7 +9,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
 from .hooks import namespace_of
 from .journal import Entry, Journal
-from .patches import home
+from .patches import homes
 from .scratch import memory_file
 
 TYPE_CHECKING = False
@@ -34,7 +34,7 @@ class Discarder:
                 self._modules["torch._C"]._unregister_opaque_type(name)
         for namespace, name in self._journal.filled_later:  # a module that stays may have cached what goes
             cached = namespace.get(name)
-            if any(home(each) in dropped for each in (cached.values() if type(cached) is dict else [cached])):
+            if any(dropped.keys() & homes(each) for each in (cached.values() if type(cached) is dict else [cached])):
                 namespace[name] = None
         if self._registered is None:
             self._registered = _find_registered(self._modules)
@@ -87,11 +87,6 @@ def _find_registered(modules: dict[str, Any]) -> _Registered:
     for table in gc.get_objects():
         if issubclass(type(table), dict) and (id(table) in by_name or set(map(type, dict.keys(table))) != {str}):
             for key, value in list(dict.items(table)):
-                for module in {*_homes(key), *_homes(value)}:
+                for module in {*homes(key), *homes(value)}:
                     found.setdefault(module, []).append((table, key, value))
     return found
-
-
-def _homes(thing: Any) -> list[str]:
-    """A decorated function belongs to the decorator's module, and to its own."""
-    return [home(thing), thing.__module__] if type(thing) is type(home) else [home(thing)]

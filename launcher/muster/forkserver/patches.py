@@ -11,6 +11,7 @@ import gc
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import compress, count
 from operator import is_, ne
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MISSING = object()
+CACHED_FUNCTION: Any = type(cache(print))
 # Until Python 3.14 a dict has a number that changes with its contents (PEP 509). Reading it writes nothing, whereas
 # comparing the values would touch their reference counts, and so copy most of the pages that ranks share.
 _HAS_VERSIONS = sys.version_info < (3, 14) and sys.implementation.name == "cpython" and sys.maxsize > 1 << 32
@@ -115,3 +117,8 @@ def home(thing: Any) -> str:
         return str(thing.__globals__.get("__name__"))
     kind = thing if issubclass(type(thing), type) else type(thing)
     return str(vars(kind).get("__module__"))
+
+
+def homes(thing: Any) -> list[str]:
+    """A decorated function belongs to the decorator's module, and to its own."""
+    return [home(thing), thing.__module__] if type(thing) in (type(home), CACHED_FUNCTION) else [home(thing)]

@@ -7,12 +7,12 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 
 from . import packages
 from .hooks import Hooks, Tap, caller, namespace_of
 from .journal import Effect, Entry, Journal, side_by_side
-from .patches import MISSING, Snapshot, home, is_definition
+from .patches import CACHED_FUNCTION, MISSING, Snapshot, home, is_definition
 from .renewals import AFFINITY, RANDOM_DRAW, TERMINAL, VARIABLES, is_renewed
 from .scratch import memory_file
 from .search_path import SearchPath, changed_at
@@ -21,7 +21,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_CACHED: Any = type(cache(print))
 _SHARED_LISTS: tuple[Callable[[], list[Any]], ...] = (
     lambda: sys.path,
     lambda: sys.meta_path,
@@ -256,7 +255,7 @@ class Recorder:
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
             function = frame.f_globals.get(frame.f_code.co_name)
-            if type(function) is _CACHED and frame.f_globals.get("__name__") in self.journal.entries:
+            if type(function) is CACHED_FUNCTION and frame.f_globals.get("__name__") in self.journal.entries:
                 self.undo.append(function.cache_clear)
                 if not frame.f_code.co_argcount:
                     self.effect(function)

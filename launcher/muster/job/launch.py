@@ -4,12 +4,13 @@ import os
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from muster.job.hosts import Host
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
+from muster.system.dataclass import dataclass
 
 JOIN_TIMEOUT = 60.0  # where a program starts the nodes
 
@@ -73,6 +74,8 @@ class Driven:
 
 @dataclass(frozen=True)
 class Launch:
+    """Made by `session.resolve`. Where the spec has a field of the same name, this one holds what was decided."""
+
     spec: JobSpec
     job_id: str = field(default_factory=make_id)
     backend: str = "local"  # one of BACKENDS; or joined, srun or mpirun, where others start the agents
