@@ -60,6 +60,12 @@ def test_a_library_sets_a_variable_between_two_imports_of_one_package(desk):
     assert job.out == "True\n"
 
 
+def test_numpy_sees_a_variable_of_its_native_library_that_a_preloaded_module_sets(desk):
+    script = "import single, numpy, os\nnumpy.ones((300, 300)) @ numpy.ones((300, 300))\nprint(len(os.listdir('/proc/self/task')))"
+    libraries = {"single": "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'"}
+    assert run(desk, script, "--preload", "single", libraries=libraries, env={"OMP_NUM_THREADS": "2"}).out == "1\n"
+
+
 def test_the_scripts_own_copy_of_a_module_that_comes_with_torch_is_the_one_used(desk):
     desk.write("vendor/tqdm.py", "class tqdm: pass\nvendored = True")
     script = """

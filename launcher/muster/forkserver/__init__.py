@@ -7,11 +7,13 @@ A rank must behave as `python -u script.py` would. Two rules see to that: nothin
 rank uses a module that was imported under other settings than its own import would have seen.
 
     server     the loop: fork, signal, reap, sweep
-    startup    what ran before the script: site, sitecustomize, profilers
-    scan       reads the script to learn what to import ahead, with statements and packages
-    preload    imports it, while the recorder writes down in a journal what each module reads and does
-    fork       turns a fork into a rank, or execs one; rank then runs the script
-    veil       hides every preloaded module until the rank imports it, and then checks and replays its entry
-    discard    drops a module that fails the check, so that the rank imports it afresh
-    probation  keeps a rank free of outside effects, and so able to exec, until it has torch, which cannot be dropped
+    startup    what runs before the script: site, sitecustomize, profilers
+    scan       reads the script to learn what to import ahead (statements, packages)
+    preload    imports it, and rejects what no fork may inherit (traces)
+    recorder   writes down in a journal what each module reads and does meanwhile (watchers, hooks)
+    fork       turns a fork into a rank, or execs one; `rank` then runs the script
+    veil       hides each preloaded module until the rank imports it, and then replays its entry (batch, renewals)
+    checks     tell whether that entry holds for the rank (patches, search_path)
+    discard    drops a module whose entry does not, so that the rank imports it afresh
+    probation  keeps a rank able to exec until it has torch and numpy, which cannot be dropped
 """

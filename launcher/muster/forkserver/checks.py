@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Container
 from importlib.machinery import PathFinder
 from itertools import takewhile
 
@@ -54,12 +55,13 @@ class Checks:
             reason = self._process(batch) or self._patches(batch) or _changed_file(batch) or self._finders(batch)
         return reason or self._reads(batch)
 
-    def native_difference(self, entry: Entry) -> str | None:
-        """A difference that importing the package afresh would not cure."""
+    def native_difference(self, entry: Entry, to_come: Container[str]) -> str | None:
+        """A difference that importing the package afresh would not cure. The modules `to_come` set variables first."""
         if (then := entry.native_variables) is None:
             return None
         now = packages.native_variables(entry.name)
-        differing = {name for name, _ in now.items() ^ then.items()} - self.journal.set_by_imports.keys()
+        differing = {name for name, _ in now.items() ^ then.items()}
+        differing = {name for name in differing if entry.native_setters.get(name, "") not in to_come}
         return f"{min(differing)} is set before the import" if differing else None
 
     def _stand_ins(self, batch: Batch) -> str | None:
@@ -80,7 +82,7 @@ class Checks:
             for name, (value, setter) in entry.variables.items():
                 if setter not in batch.entries and os.environ.get(name) != value:
                     return f"{name} is set before the import"
-            if reason := self.native_difference(entry):
+            if reason := self.native_difference(entry, batch.entries):
                 return reason
         # These come last of all, since asking tempfile fixes its answer.
         return next(filter(None, map(_other_answer, readers)), None)

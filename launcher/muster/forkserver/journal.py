@@ -25,6 +25,7 @@ class Entry:
         # What it saw.
         self.variables: dict[str, tuple[str | None, str]] = {}  # the value, and the module that had set it, if any
         self.native_variables: dict[str, str] | None = None  # for a package whose libraries read some as they load
+        self.native_setters: dict[str, str] = {}  # by variable, the module that had set it by then
         self.answers: dict[str, tuple[Callable[[], object], object]] = {}  # by what it is: how to ask, and the answer
         self.sought: set[str] = set()  # the top-level names that it looked for, whether or not it found them
         self.search_path: SearchPath

@@ -1,23 +1,20 @@
-"""Imports in the server what the scan found. Tripwires reject an import that leaves what no fork may inherit."""
+"""Imports in the server what the scan found. An import that trips a wire spoils the server, which is replaced."""
 
 from __future__ import annotations
 
 import _warnings
-import ctypes
 import gc
 import os
-import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from . import packages
 from .recorder import Recorder
 from .search_path import SearchPath
+from .traces import Nvml, Traces, Tripped
 from .veil import Veil
-from .watchers import WATCHERS, Nvml
+from .watchers import WATCHERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,22 +24,9 @@ if TYPE_CHECKING:
     from .scan import Scan
     from .wire import Configure
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
-_GENERATORS: tuple[tuple[str, Callable[[Any], object]], ...] = (
-    ("numpy.random", lambda random: (random.get_state()[1][:4], random.get_state()[2])),
-    ("torch.random", lambda random: random.get_rng_state()[:64].tolist()),
-)
-
 
 class PreloadRejected(Exception):
     """This server is spoilt. The arguments are those of `wire.Rejected`."""
-
-
-class Tripped(BaseException):
-    """Not an Exception, so that the package cannot swallow it."""
-
-    def __init__(self, reason: str, will_recur: bool = True) -> None:
-        self.reason, self.will_recur = reason, will_recur
 
 
 def preload(scan: Scan, config: Configure) -> Veil:
@@ -89,12 +73,12 @@ class Preloader:
         self.recorder.begin_step(step)
         if not (spec := find_spec(self.package)):
             return
-        before, cpus = _Traces(), os.sched_getaffinity(0)
+        before, cpus = Traces(), os.sched_getaffinity(0)
         try:
             __import__("warnings")  # without it, the interpreter would print a warning by itself
             _import(module, members)
             if loaded := self.recorder.end_step():
-                before.check(self.nvml.threads)
+                before.check(self.nvml)
         except Tripped as tripped:
             installed = os.path.dirname(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
             files = [installed, spec.origin or installed] if tripped.will_recur else []
@@ -102,9 +86,8 @@ class Preloader:
         except BaseException as error:  # the ranks will meet it too, and show it in full
             raise PreloadRejected(module, f"its import failed ({error!r:.200})", []) from None
         if loaded and (bound := os.sched_getaffinity(0)) != cpus:  # OpenMP does that under OMP_PROC_BIND
-            next((each for each in loaded if each.name == "torch"), loaded[-1]).events.append(
-                lambda: os.sched_setaffinity(0, bound)
-            )
+            binder = next((each for each in loaded if each.name == "torch"), loaded[-1])
+            binder.events.append(lambda: os.sched_setaffinity(0, bound))
             os.sched_setaffinity(0, cpus)
 
     def edit(self, verb: str, variable: str, value: str) -> None:
@@ -167,57 +150,3 @@ class _Guard:
         raise Tripped(f"its import would run {spec.origin}", will_recur=False)
 
     exec_module = create_module
-
-
-class _Traces:
-    """What an import may leave that a fork would lose, or that ranks must not share."""
-
-    def __init__(self) -> None:
-        self.channels = set()
-        for fd in os.listdir("/proc/self/fd"):
-            with suppress(OSError):
-                if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith(("socket:", "pipe:")):
-                    self.channels.add(target)
-        self.threads = set(os.listdir("/proc/self/task"))
-        self.handlers = [signal.getsignal(number) for number in range(1, signal.SIGRTMIN - 2)]
-        self.streams = vars(sys)["stdout"], vars(sys)["stderr"]
-        os.umask(umask := os.umask(0))
-        self.place = os.getcwd(), umask
-        self.generators = {name: repr(read(sys.modules[name])) for name, read in _GENERATORS if name in sys.modules}
-
-    def check(self, safe_threads: set[str]) -> None:
-        now = _Traces()
-        if now.channels - self.channels and not safe_threads:
-            raise Tripped("its import leaves a socket or a pipe open")
-        if (now.handlers, now.streams) != (self.handlers, self.streams):
-            raise Tripped("its import takes over a signal or the output")
-        if now.place != self.place:
-            raise Tripped("its import changes the working folder or the umask")
-        if not self.generators.items() <= now.generators.items():
-            raise Tripped("its import seeds a global random generator, or draws from one")
-        if (threading := sys.modules.get("threading")) and threading.active_count() > 1:
-            raise Tripped("its import leaves a thread running")
-        if name := _unsafe_thread(now.threads - self.threads - safe_threads):
-            # It may be a profiler's, which the next run will be without.
-            raise Tripped(f"its import leaves the native thread {name} running", will_recur=False)
-        version = sys.modules.get("torch.version")
-        if getattr(version, "hip", None) or getattr(version, "xpu", None):
-            raise Tripped("warm start is untested with ROCm and XPU builds")
-        with suppress(OSError):  # not loaded, so not started
-            cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-            if cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
-                raise Tripped("its import starts the CUDA driver")
-
-
-def _unsafe_thread(threads: set[str]) -> str | None:
-    """The name of one that a fork would lose. OpenBLAS ends its pool at a fork, and starts it again on demand."""
-    if threads:
-        # Through the C library, so that Python's own handlers of a fork do not run.
-        if (pid := ctypes.PyDLL(None).fork()) == 0:
-            os._exit(0)
-        os.waitpid(pid, 0)
-    for thread in threads:
-        with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as file:
-            if (name := file.read().strip()) not in packages.FORK_SAFE_THREADS:
-                return name
-    return None

@@ -162,6 +162,7 @@ class Recorder:
             entry.file, entry.changed_at = spec.origin, changed_at(spec.origin)
         if spec.name in packages.READ_NATIVELY:
             entry.native_variables = packages.native_variables(spec.name)
+            entry.native_setters = dict(self.journal.set_by_imports)
         return importer
 
     def _leave(self, importer: Entry, module: Any) -> None:

@@ -210,7 +210,11 @@ class Scan:
 
     def _add_import(self, module: str, members: list[str] | None = None) -> bool:
         top = module.partition(".")[0]
-        needs = [module, top, *(["torch"] if top in packages.ON_TORCH else []), "numpy"]
+        needs = [module, top, "numpy"]
+        if top in packages.ON_TORCH:
+            needs.append("torch")
+        if top not in packages.PINNED:
+            needs.append("pyarrow")  # any of them may bring it
         if denied := next((name for name in needs if name in self.denied), None):
             self._skip(f"{denied} ({self.denied[denied]})")
             return False

@@ -159,7 +159,7 @@ class Veil:
         """Leave the module's group, and all that stands on it, to the ordinary import system."""
         hidden = [each for name, each in self.journal.entries.items() if name in self.hidden]
         # These stay hidden. With what they stand on gone, they will fail their check if they are ever asked for.
-        fixed = {*packages.PINNED, *(each.group for each in hidden if self.checks.native_difference(each))}
+        fixed = {*packages.PINNED, *(each.group for each in hidden if self.checks.native_difference(each, self.hidden))}
         if entry.group in fixed:
             self._give_up(entry.package, reason)
         dropped: dict[str, Entry] = {}

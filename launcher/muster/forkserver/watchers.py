@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import sys
 from _weakref import ref
 from collections.abc import Callable
@@ -18,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .recorder import Recorder
+
+_REGISTERED = "_registered_with_atexit"
 
 
 def _watch_atexit(recorder: Recorder, atexit: Any) -> None:
@@ -40,9 +40,6 @@ def _watch_atexit(recorder: Recorder, atexit: Any) -> None:
 
     recorder.hooks.replace(atexit, "register", register)
     recorder.hooks.tap(atexit, "unregister", lambda function: recorder.effect(lambda: atexit.unregister(function)))
-
-
-_REGISTERED = "_registered_with_atexit"
 
 
 def _watch_warnings(recorder: Recorder, warnings: Any) -> None:
@@ -190,34 +187,6 @@ def _watch_arrow_types(recorder: Recorder, pyarrow: Any) -> None:
         recorder.current.unregister.append(partial(pyarrow.unregister_extension_type, kind.extension_name))
 
     recorder.hooks.tap(pyarrow, "register_extension_type", on_register)
-
-
-class Nvml:
-    """NVIDIA's management library, which DeepSpeed and torch start as they are imported. A fork must start it again."""
-
-    def __init__(self) -> None:
-        self.threads: set[str] = set()  # that it has started; a rank gets its own
-        self._library: Any = None
-
-    def watch(self, recorder: Recorder, module: Any) -> None:
-        plain = module.CDLL.__getitem__
-
-        def look_up(library: Any, name: Any) -> Any:
-            if recorder.is_on and str(name).startswith("nvmlInit"):
-                self._library = ctypes.CDLL(library._name)
-                before = set(os.listdir("/proc/self/task"))
-                self._library.nvmlInit_v2()
-                self.threads |= set(os.listdir("/proc/self/task")) - before
-                recorder.effect(self._library.nvmlInit_v2)
-            return plain(library, name)
-
-        recorder.hooks.replace(module.CDLL, "__getitem__", look_up)
-
-    def shut_down(self) -> None:
-        """It counts its users, and fails once none is left."""
-        for _ in range(1000 if self._library else 0):
-            if self._library.nvmlShutdown():
-                break
 
 
 WATCHERS: dict[str, Callable[[Recorder, Any], None]] = {
