@@ -57,6 +57,7 @@ def test_the_loss_of_a_node_does_not_undo_a_final_exit_code_and_quiet_hides_neit
     """
     line = f"run --quiet --grace 3 --nnodes 1:3 --master-addr 127.0.0.1 --master-port {free_port()} --no-restart-on 42".split()
     nodes = [desk.start(*line, "--node-rank", at, desk.write("t.py", script)) for at in range(3)]
+    nodes[1].wait_for("world of 3")  # and so has its handler
     nodes[2].wait_for("world of 3").signal(signal.SIGKILL)
     nodes[1].wait_for("world of 2")
     assert "going on without it" in nodes[0].err

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import textwrap
+import sysconfig
 
 import pytest
 from harness import need, need_programs
@@ -52,6 +52,12 @@ def test_a_variable_set_late_in_a_main_that_a_library_calls_is_heeded_and_repeat
 def test_a_variable_is_heeded_however_late_it_is_set(desk):
     script = f"import os, time, torch\ntime.sleep(125)\nos.environ['TORCHDYNAMO_VERBOSE'] = format(1)\n{OPTIMIZER}\n"
     assert run(desk, script + "print(torch._dynamo.config.verbose)", timeout=200).out == "True\n"
+
+
+@pytest.mark.slow
+def test_a_rank_that_computes_for_long_ahead_of_its_import_stops_waiting_to_exec(desk):
+    script = "import yaml\nwhile 'RANK=0' not in open('/proc/self/environ').read(): sum(range(10**6))\nimport numpy"
+    assert "computes for 20 s" in notes(run(desk, script))[0]
 
 
 def test_a_library_sets_a_variable_between_two_imports_of_one_package(desk):
@@ -130,6 +136,19 @@ def test_an_import_changes_loggers_and_exit_handlers_when_the_rank_makes_it(desk
     assert job.out == "30\n0\n" and not notes(job)
 
 
+def test_no_class_of_a_lazy_package_reaches_a_rank_unchecked(desk):
+    script = """
+    import torch, transformers
+    from transformers import Trainer
+    import sys
+    print("transformers.models.gpt2.modeling_gpt2" in sys.modules)
+    from transformers import GPT2LMHeadModel
+    print("transformers.models.gpt2.modeling_gpt2" in sys.modules)
+    """
+    job = run(desk, script)
+    assert job.out == "False\nTrue\n" and not notes(job)
+
+
 def test_a_library_sees_the_default_dtype_that_the_script_has_set(desk):
     script = "import torch\ntorch.set_default_dtype(torch.float64)\nimport constants\nprint(constants.ONE.dtype)"
     job = run(desk, script, "--preload", "constants", libraries={"constants": "import torch\nONE = torch.ones(1)"})
@@ -164,7 +183,7 @@ def test_a_rank_that_can_neither_drop_torch_nor_start_again_fails_and_the_next_a
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "native"};
     PyObject *PyInit_native(void) { write(1, "unseen\\n", 7); setenv("OMP_NUM_THREADS", "1", 1); return PyModule_Create(&module); }
     """
-    headers = __import__("sysconfig").get_path("include")
+    headers = sysconfig.get_path("include")
     build_library(desk, "native.so", source.replace("<Python.h>", f'"{headers}/Python.h"'))
     job = run(
         desk, "import native, torch\nprint(torch.get_num_threads())", "--max-restarts", 1, env={"OMP_NUM_THREADS": "2"}
@@ -391,5 +410,5 @@ def test_bound_ranks_stay_warm_and_have_the_threads_of_a_process_that_started_bo
     print(os.sched_getaffinity(0), torch.get_num_threads(), torch._inductor.config.decide_compile_threads(), len(os.listdir("/proc/self/task")))
     """
     options, env = ["--bind", how, "--nproc-per-node", 2], {"OMP_NUM_THREADS": None if how == "cores" else ""}
-    warm, cold = (run(desk, textwrap.dedent(script), *options, *more, env=env) for more in ([], ["--cold"]))
+    warm, cold = (run(desk, script, *options, *more, env=env) for more in ([], ["--cold"]))
     assert warm.lines == cold.lines and len(set(warm.lines)) == 2 and not notes(warm)

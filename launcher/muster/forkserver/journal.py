@@ -32,7 +32,7 @@ class Entry:
         # What it did.
         self.events: list[str | Effect] = []  # in order: the modules that it imported, and its effects on shared state
         self.imports = {self.parent} if self.parent else set()
-        self.assignments: list[tuple[str, str, Any]] = []  # to other modules: the module, the attribute, the value
+        self.assignments: list[tuple[str, dict[str, Any], str, Any]] = []  # to a module: its namespace, key, value
         self.unregister: list[Effect] = []  # takes back what a second import could not register again
         self.printed = False
         self.group = self.package  # a group is dropped as one

@@ -11,7 +11,6 @@ import gc
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from itertools import compress, count
 from operator import is_, ne
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 MISSING = object()
-CACHED_FUNCTION: Any = type(cache(print))
 # Until Python 3.14 a dict has a number that changes with its contents (PEP 509). Reading it writes nothing, whereas
 # comparing the values would touch their reference counts, and so copy most of the pages that ranks share.
 _HAS_VERSIONS = sys.version_info < (3, 14) and sys.implementation.name == "cpython" and sys.maxsize > 1 << 32
@@ -61,11 +59,10 @@ class Patches:
                     members.append((name, Snapshot(f"{name}.{it.__name__}", gc.get_referents(vars(it))[0])))
         self._packages = {name: _Package(members) for name, members in packages.items()}
 
-    def assign(self, module: str, key: str, value: Any) -> None:
+    def assign(self, module: str, namespace: dict[str, Any], key: str, value: Any) -> None:
         """As a preloaded import did. That is no patch, since the imports after it have seen it."""
-        snapshot = self._of_modules[module]
-        snapshot.now[key] = value
-        if key in snapshot.then:
+        namespace[key] = value
+        if (snapshot := self._of_modules.get(module)) and key in snapshot.then:
             snapshot.then[key] = value
 
     def untouched(self) -> Iterator[str]:
@@ -111,6 +108,11 @@ def is_definition(thing: Any) -> bool:
     return callable(thing) or type(thing) in (property, classmethod, type(sys))
 
 
+def is_cached(function: Any) -> bool:
+    """By name, since the libraries have a functools of their own."""
+    return type(function).__name__ == "_lru_cache_wrapper"
+
+
 def home(thing: Any) -> str:
     """The module that defines it. A wrapper claims the module of what it wraps, but its globals do not."""
     if type(thing) is type(home):
@@ -121,4 +123,4 @@ def home(thing: Any) -> str:
 
 def homes(thing: Any) -> list[str]:
     """A decorated function belongs to the decorator's module, and to its own."""
-    return [home(thing), thing.__module__] if type(thing) in (type(home), CACHED_FUNCTION) else [home(thing)]
+    return [home(thing), thing.__module__] if type(thing) is type(home) or is_cached(thing) else [home(thing)]

@@ -12,7 +12,7 @@ from functools import partial
 from . import packages
 from .hooks import Hooks, Tap, caller, namespace_of
 from .journal import Effect, Entry, Journal, side_by_side
-from .patches import CACHED_FUNCTION, MISSING, Snapshot, home, is_definition
+from .patches import MISSING, Snapshot, home, is_cached, is_definition
 from .renewals import AFFINITY, RANDOM_DRAW, TERMINAL, VARIABLES, is_renewed
 from .scratch import memory_file
 from .search_path import SearchPath, changed_at
@@ -79,6 +79,7 @@ class Recorder:
             search_path = SearchPath()
             for entry in fresh:
                 entry.search_path = search_path
+            self._follow_replacements()
             for snapshot in self._snapshots.values():
                 if len(snapshot.now) != len(snapshot.then) or not snapshot.is_intact():
                     self._attribute_changes(snapshot)
@@ -192,6 +193,14 @@ class Recorder:
                 entry.events.append(partial(_print, fd, os.pread(self._outputs[fd], end - start, start)))
                 self._read_up_to[fd], entry.printed = end, True
 
+    def _follow_replacements(self) -> None:
+        """transformers runs its `__init__.py` a second time, which puts another lazy package into `sys.modules`."""
+        for name, entry in self.journal.entries.items():
+            if (module := sys.modules.get(name, entry.modules[name])) is not entry.modules[name]:
+                self._attribute_changes(self._snapshots[name])
+                entry.modules[name], self._snapshots[name] = module, Snapshot(name, namespace_of(module))
+                self._snapshots[name].then = {}
+
     def _attribute_changes(self, snapshot: Snapshot) -> None:
         """Find who has set attributes of a module since its own import ended."""
         namespace: Any = snapshot.now
@@ -209,7 +218,7 @@ class Recorder:
                         name = home(new)
                     author = self.journal.entries.get(name or "")
             if author:
-                author.assignments.append((snapshot.name, key, new))
+                author.assignments.append((snapshot.name, namespace, key, new))
             if author or (old is MISSING and key in offered):  # a lazy package would otherwise hand it out unchecked
                 self.undo.append(partial(assign, namespace, key, old))
         snapshot.then = dict(namespace)
@@ -256,7 +265,7 @@ class Recorder:
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
             function = frame.f_globals.get(frame.f_code.co_name)
-            if type(function) is CACHED_FUNCTION and frame.f_globals.get("__name__") in self.journal.entries:
+            if is_cached(function) and frame.f_globals.get("__name__") in self.journal.entries:
                 self.undo.append(function.cache_clear)
                 if not frame.f_code.co_argcount:
                     self.effect(function)

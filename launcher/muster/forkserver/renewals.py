@@ -92,10 +92,7 @@ def _terminal_width(helpers: Any) -> None:
     helpers.TERMINAL_WIDTH = helpers.shutil.get_terminal_size().columns
 
 
-_LIGHTNING_RANK = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
-
-
-@_renews("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero", covers=_LIGHTNING_RANK)
+@_renews("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero", covers=("RANK", "LOCAL_RANK"))
 def _lightning_rank(rank_zero: Any) -> None:
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
 
