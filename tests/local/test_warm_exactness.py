@@ -404,7 +404,9 @@ def test_a_launched_function_that_never_imports_torch_runs_once(desk):
 def test_bound_ranks_stay_warm_and_have_the_threads_of_a_process_that_started_bound(desk, how):
     need(len(os.sched_getaffinity(0)) >= 2, "this needs two CPUs")
     script = f"""
-    import os, numpy, torch
+    import os, sys
+    print("preloaded:", "libtorch" in open("/proc/self/maps").read(), file=sys.stderr)
+    import numpy, torch
     {OPTIMIZER}
     numpy.ones((300, 300)) @ numpy.ones((300, 300)), torch.ones(1 << 20).sin()
     print(os.sched_getaffinity(0), torch.get_num_threads(), torch._inductor.config.decide_compile_threads(), len(os.listdir("/proc/self/task")))
@@ -412,3 +414,4 @@ def test_bound_ranks_stay_warm_and_have_the_threads_of_a_process_that_started_bo
     options, env = ["--bind", how, "--nproc-per-node", 2], {"OMP_NUM_THREADS": None if how == "cores" else ""}
     warm, cold = (run(desk, script, *options, *more, env=env) for more in ([], ["--cold"]))
     assert warm.lines == cold.lines and len(set(warm.lines)) == 2 and not notes(warm)
+    assert warm.err.count("preloaded: True") == 2
