@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from harness import Cluster, Desk, need_programs
+from harness import Cluster, Desk, installed, need_programs
 from hypothesis import HealthCheck, settings
 from jit_support import Site
 from peers import Peers
@@ -18,9 +18,10 @@ COSTS = ("unit", "local", "cluster", "gpu")  # the folders, each of which is a m
 def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(item.path.parent.name if item.path.parent.name in COSTS else "local")
-    if "slow" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    for marker in ("slow", "sites"):
+        if marker not in config.option.markexpr:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture
@@ -41,8 +42,18 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="session")
 def slurm_cluster(tmp_path_factory):
     """Three hosts with Slurm and both MPIs; each has a loopback name and a decoy docker0."""
+    yield from with_slurm(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def newer_cluster(tmp_path_factory):
+    """The same with Slurm 24.11 and Open MPI 5."""
+    yield from with_slurm(tmp_path_factory, LAB_OVER=str(installed("newer")))
+
+
+def with_slurm(tmp_path_factory, **env):
     programs = ["slurmctld", "munged", "mpirun.openmpi", "mpiexec.mpich"]
-    with Cluster(tmp_path_factory.getbasetemp(), 3, programs) as cluster:
+    with Cluster(tmp_path_factory.getbasetemp(), 3, programs, **env) as cluster:
         cluster.do("slurm")
         cluster.do("quirk", "all", "loopback", "docker0")
         yield cluster

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,19 @@ def need(present, why):
 def need_programs(*names):
     missing = [name for name in names if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")]
     need(not missing, f"this needs {', '.join(missing)}: run scripts/test --install-system")
+
+
+def installed(name):
+    """The folder of another release of a program."""
+    option = "--install-system" if name == "newer" else "--sites"
+    need((folder := ROOT / ".venv/sites" / name).joinpath("ready").exists(), f"run scripts/test {option}")
+    return folder
+
+
+def reports_in(text):
+    """The JSON lines, by their "rank" where they have one."""
+    found = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+    return sorted(found, key=lambda report: int(report.get("rank", report.get("RANK", 0))))
 
 
 class Job:
@@ -74,9 +88,7 @@ class Job:
 
     @property
     def reports(self):
-        """The JSON lines on stdout, by their "rank" where they have one."""
-        found = [json.loads(line) for line in self.out.splitlines() if line.startswith("{")]
-        return sorted(found, key=lambda report: int(report.get("rank", report.get("RANK", 0))))
+        return reports_in(self.out)
 
     @property
     def layout(self):
@@ -121,7 +133,8 @@ class Desk:
     def __init__(self, folder):
         self.folder = folder
         self.jobs = []
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "MUSTER_"))}
+        foreign = ("SLURM_", "MUSTER_", "VIRTUAL_ENV", "CONDA_PREFIX")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.env = inherited | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "XDG_CACHE_HOME": str(folder / ".cache"),
@@ -207,13 +220,14 @@ class Host:
 class Cluster:
     """Real hosts, node1 to nodeN, made by scripts/cluster."""
 
-    def __init__(self, folder, size, programs=()):
+    def __init__(self, folder, size, programs=(), **env):
         need(os.geteuid() == 0, "the test cluster needs root")
         need_programs("sshd", "ssh", "ip", "unshare", *programs)
         self.env = {
             "LAB_NAME": f"t{os.urandom(3).hex()}",
             "LAB_DIR": str(folder),
             "LAB_SHARE": f"{folder}:{ROOT}:{BIN}",
+            **env,
         }
         self.state = folder / f"{self.env['LAB_NAME']}.cluster"
         self.home = self.state / "home"
@@ -232,6 +246,36 @@ class Cluster:
 
     def __exit__(self, *_):
         self.do("down")
+
+
+class Batch:
+    """A script of one line, given to sbatch."""
+
+    def __init__(self, desk, login, options, line):
+        desk.write("job.sh", f"#!/bin/bash\nexport PATH={desk.env['PATH']}\n{line}\n")
+        self.id = (
+            desk.spawn("sbatch", "--parsable", "-o", "log", *options.split(), "job.sh", on=login).wait(0).out.strip()
+        )
+        self.desk, self.login = desk, login
+
+    @property
+    def log(self):
+        return (path := self.desk.folder / "log").exists() and path.read_text() or ""  # noqa: RUF021
+
+    @property
+    def reports(self):
+        return reports_in(self.log)
+
+    def wait_for(self, text, count):
+        until(lambda: self.log.count(text) >= count, lambda: f"{text!r} in {self.log}")
+        return self
+
+    def fact(self, name):
+        return re.search(rf"\b{name}=(\S+)", self.login.sh(f"scontrol show job {self.id}"))[1]
+
+    def wait(self):
+        until(lambda: self.fact("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), lambda: self.log)
+        return self
 
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -77,12 +77,14 @@ AWKWARD_ARGUMENTS = [
 ]
 
 
-def brief(script):
+def brief(script, *more):
     """The same report in under 1 KiB. In a joined job, srun and mpirun mix longer lines of different tasks."""
     wanted = (
         "RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|CUDA_VISIBLE_DEVICES|SLURM_CPUS_ON_NODE|OMPI_COMM_WORLD_RANK|PMI_RANK"
     )
-    return script.replace("**os.environ", f"**{{k: v for k, v in os.environ.items() if k in {wanted.split('|')}}}")
+    return script.replace(
+        "**os.environ", f"**{{k: v for k, v in os.environ.items() if k in {[*wanted.split('|'), *more]}}}"
+    )
 
 
 def python(desk, script, **settings):

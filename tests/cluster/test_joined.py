@@ -2,9 +2,11 @@
 
 import http.server
 import socket
+import sys
 import threading
 
 import pytest
+from harness import until
 from peers import ALL_REDUCE, PLACE, free_port
 
 
@@ -142,3 +144,45 @@ def test_a_stranger_on_the_port_is_named_whether_it_talks_keeps_silent_or_is_ano
                 assert said in job.wait().verdict and job.code
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("command", "first"),
+    [
+        ("torchrun --rdzv-backend c10d", "--rdzv-conf is_host=1"),
+        ("torchrun --rdzv-backend c10d", "--node-rank 0"),
+        ("run", "--node-rank 0"),
+    ],
+)
+def test_an_endpoint_that_forwards_one_port_is_enough(desk, own_cluster, command, first):
+    forward = """
+        import socket, threading
+        def copy(source, sink):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+        server = socket.create_server(("", 29400))
+        while True:
+            near, far = server.accept()[0], socket.socket()
+            if far.connect_ex(("node1", 29400)):
+                near.close()
+                continue
+            for pair in ((near, far), (far, near)):
+                threading.Thread(target=copy, args=pair).start()
+    """
+    desk.spawn(sys.executable, desk.write("forward.py", forward), on=own_cluster["node3"], cwd=desk.folder)
+    line = f"{command} --nnodes 2 --rdzv-endpoint node3:29400 {{}} {desk.write('sum.py', ALL_REDUCE)}"
+    second = start(desk, own_cluster, "node2", line.format("")).wait_for("give that node --node-rank 0")
+    jobs = [start(desk, own_cluster, "node1", line.format(first)), second]
+    assert [(r["RANK"], r["total"]) for job in jobs for r in job.wait(0).reports] == [("0", 2), ("1", 2)]
+
+
+@pytest.mark.parametrize(("given", "expected"), [("", "012"), ("000", "012"), ("021", "021")])
+def test_under_c10d_the_order_goes_by_name_or_by_distinct_node_ranks_and_not_by_arrival(desk, cluster, given, expected):
+    line = f"torchrun --nnodes 3 --rdzv-backend c10d --rdzv-endpoint node1 {{}} {desk.write('place.py', PLACE)}"
+    jobs = {}
+    for n in (1, 3, 2):
+        jobs[n] = start(desk, cluster, f"node{n}", line.format(f"--node-rank {given[n - 1]}" if given else ""))
+        if n == 3:
+            until(lambda: "ESTAB" in cluster["node3"].sh("ss -Htn dport = :29400"))
+    assert "".join(jobs[n].wait(0).reports[0]["RANK"] for n in (1, 2, 3)) == expected

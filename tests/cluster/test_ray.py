@@ -13,7 +13,7 @@ import zipfile
 
 import psutil
 import pytest
-from harness import BIN, MUSTER, ROOT, Cluster, until
+from harness import BIN, MUSTER, ROOT, Cluster, installed, until
 
 HEAD, DASHBOARD = "10.77.0.1:6379", "http://node1:8265"
 ON_RAY = ("run", "--backend", "ray")
@@ -63,9 +63,10 @@ TRAP = """
 """
 
 
-@pytest.fixture(scope="module")
-def ray_cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.getbasetemp(), 3) as cluster:
+@pytest.fixture(scope="module", params=["installed", pytest.param("oldest", marks=pytest.mark.sites)])
+def ray_cluster(request, tmp_path_factory):
+    env = {"PYTHONPATH": str(installed("ray"))} if request.param == "oldest" else {}
+    with Cluster(tmp_path_factory.getbasetemp(), 3, **env) as cluster:
         cluster.do("ray")
         yield cluster
 
@@ -281,7 +282,13 @@ def test_submit_with_wait_follows_the_output_keeps_text_as_text_and_returns_the_
     assert (report["argv"], report["SECRET"]) == ([text, "--env", "x"], f"hush {text}")
     assert "MUSTER_SUBMITTED" not in report
     (entrypoint,) = [row["entrypoint"] for row in head.rows("jobs") if f"job {row['submission_id']}\n" in job.err]
-    assert "hush" not in entrypoint
+    assert "hush" not in entrypoint and "hush" not in json.dumps(head.rows("jobs"))
+
+
+def test_gpus_that_the_entrypoint_holds_are_not_waited_for(head):
+    submit = ("job", "submit", "--address", DASHBOARD, "--entrypoint-num-gpus", "2", "--")
+    job = head.ray(*submit, "muster", "run", head.desk.folder / "report.py").wait(1)
+    assert "--entrypoint-num-gpus" in job.out and not job.reports
 
 
 def test_submit_prints_the_id_and_ray_job_stop_lets_the_ranks_end_and_leaves_nothing(head):

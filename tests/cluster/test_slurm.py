@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from harness import until
+from harness import Batch, until
 from programs import ALL_REDUCE, COUNT_SIGNALS, MPI_WORLD, REPORT, SLEEP, brief
 
 
@@ -19,30 +19,6 @@ def login(slurm_cluster):
 def sh(desk, login):
     desk.write("r.py", brief(REPORT))
     return lambda line, **more: desk.spawn("sh", "-c", line, on=login, **more)
-
-
-class Batch:
-    def __init__(self, desk, login, options, line):
-        desk.write("job.sh", f"#!/bin/bash\nexport PATH={desk.env['PATH']}\n{line}\n")
-        self.id = (
-            desk.spawn("sbatch", "--parsable", "-o", "log", *options.split(), "job.sh", on=login).wait(0).out.strip()
-        )
-        self.desk, self.login = desk, login
-
-    @property
-    def log(self):
-        return (path := self.desk.folder / "log").exists() and path.read_text() or ""  # noqa: RUF021
-
-    def wait_for(self, text, count):
-        until(lambda: self.log.count(text) >= count, lambda: f"{text!r} in {self.log}")
-        return self
-
-    def fact(self, name):
-        return re.search(rf"\b{name}=(\S+)", self.login.sh(f"scontrol show job {self.id}"))[1]
-
-    def wait(self):
-        until(lambda: self.fact("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), lambda: self.log)
-        return self
 
 
 def test_one_line_in_a_batch_script_trains_on_all_that_was_granted(desk, login):

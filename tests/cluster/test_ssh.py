@@ -193,3 +193,55 @@ def test_the_trace_comes_from_every_node_and_holds_no_input(desk, cluster):
         assert words in job.err
     assert "cHJpdmF0ZQ" not in job.err  # as it travels
     assert "node3: from the fork server: Exited(" in desk.run("logs", "--debug").out
+
+
+@both
+def test_a_shared_connection_of_one_job_does_not_take_another_down(desk, own_cluster, backend):
+    (own_cluster.home / ".ssh").mkdir()
+    (own_cluster.home / ".ssh/config").write_text("ControlMaster auto\nControlPath /tmp/%C\n")
+    desk.write("w.py", "import os, sys, time\nprint('up')\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.05)")
+    line = ("run", "--backend", backend, "--hosts", "node2", "w.py")
+    jobs = {name: desk.start(*line, name, on=own_cluster["node1"]).wait_for("up") for name in ("first", "second")}
+    for name, job in jobs.items():
+        desk.write(name, "")
+        job.wait(0)
+
+
+@both
+def test_connections_that_a_busy_jump_host_drops_are_tried_again(desk, own_cluster, backend):
+    desk.write("sshd_config", "Include /etc/ssh/sshd_config\nMaxStartups 1\nPidFile none")
+    sshd = ("/usr/sbin/sshd", "-De", "-p", 2222, "-f", desk.folder / "sshd_config")
+    jump = desk.spawn(*sshd, on=own_cluster["node3"]).wait_for("listening")
+    (own_cluster.home / ".ssh").mkdir()
+    (own_cluster.home / ".ssh/config").write_text("Host alias*\n  HostName node2\n")
+    options = ("--backend", backend, "--ssh-args", "-J node3:2222", "--hosts", "alias[1-4]", "--nproc-per-node", 1)
+    job = desk.run("run", *options, desk.write("r.py", REPORT), on=own_cluster["node1"])
+    assert len(job.reports) == 4 and "MaxStartups" in jump.err
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [([], ["own", "ours"]), (["--env", "NCCL_SOCKET_IFNAME"], ["ours"] * 2)]
+)
+def test_a_node_keeps_its_own_interface_unless_one_is_typed(desk, own_cluster, options, expected):
+    (own_cluster.home / ".bashrc").write_text('[ "$HOSTNAME" != node2 ] || export NCCL_SOCKET_IFNAME=own')
+    line = ("run", *options, "--hosts", "node2,node3", desk.write("r.py", REPORT))
+    job = desk.run(*line, on=own_cluster["node1"], env={"NCCL_SOCKET_IFNAME": "ours"})
+    assert [report["NCCL_SOCKET_IFNAME"] for report in job.reports] == expected
+
+
+def test_an_activated_environment_is_the_interpreter_on_every_node(desk, cluster):
+    desk.spawn(sys.executable, "-m", "venv", "--without-pip", "ve").wait(0)
+    desk.write("r.py", REPORT)
+    for how in ("r.py", "--no-python python r.py"):
+        line = f". ve/bin/activate; muster run --hosts node1,node2 {how}"
+        reports = desk.spawn("sh", "-c", line, on=cluster["node1"]).wait(0).reports
+        assert [report["python"].rpartition("/")[0] for report in reports] == [f"{desk.folder}/ve/bin"] * 2
+
+
+def test_a_value_of_this_launch_beats_a_stale_deepspeed_env_on_every_node(desk, cluster):
+    desk.write(".deepspeed_env", "NCCL_DEBUG=WARN\nFROM_FILE=WARN\nMINE=/first:$MINE\nSTALE=old")
+    desk.write("hosts", "node2 slots=1\nnode3 slots=1")
+    env = {"NCCL_DEBUG": "INFO", "MINE": "/second", "STALE": "new"}
+    job = desk.run("deepspeed", "-H", "hosts", desk.write("r.py", REPORT), on=cluster["node1"], env=env)
+    found = [(r["NCCL_DEBUG"], r["FROM_FILE"], r["STALE"], r["MINE"].partition(":")[0]) for r in job.reports]
+    assert found == [("INFO", "WARN", "new", "/first")] * 2 and "NCCL_DEBUG" in job.err

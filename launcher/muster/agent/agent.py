@@ -1,6 +1,7 @@
 """The agent: prepares its node, joins the job, and does what the coordinator says."""
 
 import asyncio
+import os
 import signal
 import socket
 import time
@@ -15,6 +16,7 @@ from muster.agent.ranks import Ranks, Uplink
 from muster.control import diagnosis
 from muster.errors import MusterError
 from muster.forkserver import wire
+from muster.job import devices
 from muster.job.launch import Launch
 from muster.job.plan import Assignment
 from muster.protocol import messages as m
@@ -121,8 +123,9 @@ class Agent:
             preparing = self._spawn(self._import_and_build(self.node))
         except MusterError as error:
             problem = error
+        gpus = len(devices.granted(os.environ)[1]) if launch.driven and launch.driven.total_gpus else 0
         with self._span("join"):
-            await self.membership.join(self.node.setup.nproc_per_node if self.node else 1)
+            await self.membership.join(self.node.setup.nproc_per_node if self.node else 1, gpus)
         if preparing:
             problem = await preparing
         if problem:

@@ -17,7 +17,7 @@ from muster.protocol.channel import Channel
 from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
 from muster.protocol.timeouts import Timeouts, heartbeat_interval
 from muster.system import address, debug
-from muster.system.waiting import in_thread, within
+from muster.system.waiting import cancel, in_thread, within
 
 _KNOWN_TO_LISTEN = 15.0  # how long to dial a coordinator that the driver has announced
 _LAST_WORD = 3.0
@@ -68,7 +68,7 @@ class Membership:
         self.rendezvous = replace(self.rendezvous, addresses=where.addresses, ports=[where.port])
         self._announced.set()
 
-    async def join(self, nproc_per_node: int) -> None:
+    async def join(self, nproc_per_node: int, gpus: int = 0) -> None:
         self._join = m.Join(
             os.urandom(8).hex(),
             self.host,
@@ -77,13 +77,16 @@ class Membership:
             *self.rendezvous.nnodes,
             role=self.launch.spec.ranks.role,
             shares_node=self.launch.local_task is not None,
+            node_order=self.rendezvous.node_order,
+            gpus=gpus,
         )
         if self.rendezvous.nnodes.max == 1:
             self._host()
         else:
             self._own_addresses = in_thread(address.resolve, self.host)
+            may_be_forwarded_to = self.rendezvous.node_order == 0 and self.rendezvous.is_host is None
             if not await self._try_to_host():
-                await self._dial()
+                await (self._dial_or_be_dialled() if may_be_forwarded_to else self._dial())
         self._send_heartbeat()
 
     async def gloo_variables(self, master_addr: str) -> dict[str, str]:
@@ -144,6 +147,29 @@ class Membership:
             while message := await channel.receive():
                 if isinstance(message, m.Ending):
                     self.hear(message)
+
+    async def _dial_or_be_dialled(self) -> None:
+        """Nobody need own the endpoint's address. If what is sent there arrives here, we are the host."""
+        if await is_here(self.rendezvous.addresses):  # another node on this host has the port
+            return await self._dial()
+        try:
+            listener = listen(self.rendezvous.ports)
+        except MusterError:
+            return await self._dial()
+        loop = asyncio.get_running_loop()
+        dialled: asyncio.Future[None] = loop.create_future()
+        loop.add_reader(listener, lambda: None if dialled.done() else dialled.set_result(None))
+        dialling = asyncio.create_task(self._dial())
+        try:
+            await asyncio.wait([dialled, dialling], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            loop.remove_reader(listener)
+            await cancel(dialling)
+        if dialling.cancelled():
+            await self._host().serve(listener)
+        else:
+            listener.close()
+            dialling.result()
 
     async def _dial(self) -> None:
         timeout, by_hand = self.rendezvous.join_timeout, self.rendezvous.by_hand

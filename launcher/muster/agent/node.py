@@ -13,9 +13,12 @@ from muster.forkserver import wire
 from muster.forkserver.scratch import memory_file
 from muster.job import devices, variables
 from muster.job.launch import Launch
+from muster.job.plan import ANY_ASSIGNMENT
 from muster.protocol import messages as m
 from muster.protocol.signals import watched_signals
+from muster.schedulers import slurm
 from muster.system.pipes import path_of, write_all
+from muster.system.secrets import secrets_in
 
 
 class Node:
@@ -31,6 +34,8 @@ class Node:
     ) -> None:
         spec, program, environ = launch.spec, launch.spec.program, dict(setup.environ)
         self.setup = setup
+        if secrets := secrets_in(environ):  # a profile's templates and set-up lines are filled in only here
+            post(m.Secrets(secrets))
         try:
             self.logs = Logs(launch, environ)
         except OSError as error:
@@ -51,6 +56,8 @@ class Node:
             write_all(call := memory_file("call"), program.call)
             environ["MUSTER_CALL"] = path_of(call)
         late_names = [*variables.late_names(spec), *self.logs.late_names]
+        if setup.slurm_cpus:
+            late_names += slurm.task_variables(ANY_ASSIGNMENT, 0, setup.slurm_cpus)
         for name in late_names:  # they may be those of a job that we run inside
             environ.pop(name, None)
         if spec.ranks.virtual_local_rank:

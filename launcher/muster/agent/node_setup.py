@@ -12,7 +12,7 @@ from muster.errors import MusterError
 from muster.job import devices, environment, variables
 from muster.job.launch import Launch
 from muster.job.spec import MAX_RANKS_PER_NODE, Program
-from muster.schedulers import slurm
+from muster.schedulers import mpi, slurm
 from muster.system import address
 from muster.system.dataclass import dataclass
 from muster.system.files import read, which
@@ -26,6 +26,7 @@ class NodeSetup:
     environ: Mapping[str, str]
     nproc_per_node: int
     bindings: list[Binding]  # by local rank
+    slurm_cpus: int | None  # the node's, where each rank is to see itself as a task of Slurm's
 
 
 def prepare_node(launch: Launch) -> NodeSetup:
@@ -53,13 +54,18 @@ def prepare_node(launch: Launch) -> NodeSetup:
     if not spec.ray.driver:
         environ |= variables.node_variables(launch, local_world_size, environ)
     environ |= _network_variables(launch, environ)
-    return NodeSetup(python, environ, nproc, bind(spec, local_world_size, environ))
+    slurm_cpus = None
+    is_task_of_the_users = task and not launch.driven  # then it has true ones already
+    if slurm.job_id(environ) and spec.dialect.ranks_are_tasks and not (is_task_of_the_users or spec.ray.driver):
+        slurm_cpus = slurm.cpus_on_node(environ) or len(os.sched_getaffinity(0))
+        environ = slurm.without_task_shape(environ)
+    return NodeSetup(python, environ, nproc, bind(spec, local_world_size, environ), slurm_cpus)
 
 
 def _inherited(launch: Launch) -> dict[str, str]:
     inherited = dict(os.environ)
     if driven := launch.driven:
-        inherited |= driven.environ
+        inherited = {**driven.defaults, **inherited, **driven.environ}
         if driven.host == socket.gethostname():  # logging in afresh must not widen what was granted here
             inherited |= driven.devices
     return inherited if launch.local_task else environment.without_task(inherited)
@@ -82,7 +88,7 @@ def _network_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, 
         if interface != "lo":
             address.candidates([], interface)  # for its account of one that this node lacks
         chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    if launch.task_per_rank and not any(name.startswith("OMPI_MCA_btl_tcp_if") for name in environ):
+    if launch.task_per_rank and not mpi.has_chosen_interfaces("btl_tcp", environ, launch.spec.launcher.launcher_args):
         if choice := address.open_mpi_interfaces(interface):
             chosen[f"OMPI_MCA_btl_tcp_{choice[0]}"] = choice[1]
     return chosen

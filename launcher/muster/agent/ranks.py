@@ -25,6 +25,7 @@ from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, RankState, Stack
 from muster.protocol.results import RESULT, result_frame
 from muster.protocol.timeouts import UNKILLABLE
+from muster.schedulers import slurm
 from muster.system.dataclass import dataclass
 from muster.system.limits import OPEN_FILES
 from muster.system.pipes import Valve, path_of
@@ -160,6 +161,8 @@ class Ranks:
         self.processes.append(process := RankProcess(rank, log, outputs, memory_file("stack")))
         # A program that drives Ray is no rank: given RANK, transformers would start a process group in it.
         own = {} if spec.ray.driver else variables.rank_variables(spec, assignment, slot)
+        if setup.slurm_cpus:
+            own |= slurm.task_variables(assignment, slot, setup.slurm_cpus)
         own |= log.variables | binding.variables
         if spec.ranks.virtual_local_rank:
             own |= devices.narrow([local_rank], setup.environ)
@@ -245,9 +248,9 @@ class Ranks:
         if process.failure:
             return
         stderr_tail = process.outputs[1].tail()
-        process.failure = classify(
-            Failure(kind, self.host, process.rank, code, summary, traceback, stderr_tail, evidence)
-        )
+        failure = Failure(kind, self.host, process.rank, code, summary, traceback, stderr_tail, evidence)
+        failure.local_world_size, failure.nnodes = self.placement.local_world_size, self.placement.nnodes
+        process.failure = classify(failure)
         if exit_status(code) not in {exit_status(-number) for number in self._stopped_with}:  # else it is our doing
             self.send(m.Failed(self.assignment.attempt, process.failure))
 

@@ -117,7 +117,8 @@ def _make_spec(arguments: list[str], call: tuple[Any, ...], env: Mapping[str, st
     pickler = _Pickler(file := io.BytesIO())
     pickler.dump((*call, pickler.definitions))  # that list is full by its turn
     pickled = pickle.dumps(own_folders) + file.getvalue()
-    spec = run.make_spec(run.make_parser().parse_args(arguments), [os.path.join(os.path.dirname(__file__), "call.py")])
+    script = os.path.join(os.path.dirname(__file__), "call.py")
+    spec = run.make_spec(run.make_parser().parse_args(arguments), [script], python=sys.executable)
     preload = list(spec.warm_start.preload)
     if "torch" in sys.modules or b"torch" in pickled:
         preload.append("torch")

@@ -54,10 +54,14 @@ class Backend:
         """
         raise NotImplementedError
 
+    def is_in_container(self) -> bool:
+        """Whether the launcher itself starts the agents in one, which lacks our interpreter."""
+        return False
+
     def agent_command(self, node: int | str) -> list[str]:
         """`node` is the agent's node rank, or the variable in which it will find that."""
         wrapper = self.spec.environment.wrapper
-        python = self.spec.program.python if wrapper else sys.executable
+        python = self.spec.program.python if wrapper or self.is_in_container() else sys.executable
         return [*wrapper, *python_calling(python, "muster.agent.remote"), str(node)]
 
     @classmethod
@@ -83,7 +87,12 @@ class Backend:
 def from_here(environ: Mapping[str, str]) -> Driven:
     """What agents need of a driver with this environment, unless their backend knows better."""
     granted = {name: environ[name] for name in devices.VARIABLES if name in environ}
-    return Driven(socket.gethostname(), environment.for_other_hosts(environ), granted)
+    return Driven(
+        socket.gethostname(),
+        environment.for_other_hosts(environ),
+        granted,
+        environment.defaults_for_other_hosts(environ),
+    )
 
 
 def take(spec: JobSpec, hosts: Sequence[Host], source: str) -> Sequence[Host]:

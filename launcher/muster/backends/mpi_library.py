@@ -9,15 +9,14 @@ from muster.schedulers.mpi import flavour_of
 _ASK = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
 
 
-def ask_flavour(command: list[str], environ: Mapping[str, str]) -> str | None:
+def ask_version(command: list[str], environ: Mapping[str, str]) -> str:
     try:
         said = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
     except (OSError, subprocess.SubprocessError):
-        return None
+        return ""
     # An error may name a library that is not there.
-    text = said.stdout if said.returncode else said.stdout + said.stderr
-    return flavour_of(text.decode(errors="replace"))
+    return (said.stdout if said.returncode else said.stdout + said.stderr).decode(errors="replace")
 
 
 def library_flavour(spec: JobSpec, environ: Mapping[str, str]) -> str | None:
-    return ask_flavour([spec.program.python, "-c", _ASK], {**environ, **spec.environment.env})
+    return flavour_of(ask_version([spec.program.python, "-c", _ASK], {**environ, **spec.environment.env}))

@@ -10,10 +10,10 @@ import getopt
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from muster.backends.ssh import Ssh
+from muster.backends.ssh import Ssh, was_dropped
 from muster.errors import MusterError
 from muster.job.launch import Launch
 from muster.words import fate
@@ -34,10 +34,9 @@ class Pdsh(Ssh):
             pairs, self.options = getopt.getopt([*self.spec.launcher.launcher_args], "t:l:R:u:f:w:x:M:g:X:F:NKSbkdaAiv")
         except getopt.GetoptError as error:
             raise MusterError(f"the arguments for pdsh: {error}. Check --launcher-args.") from None
-        self.ssh_options = []
         for flag, value in pairs:
             if flag in _FOR_SSH:  # pdsh passes these on only to an ssh that it starts itself
-                self.ssh_options.append(f"-o{_FOR_SSH[flag]}={value}")
+                self.ssh_options = [*self.ssh_options, f"-o{_FOR_SSH[flag]}={value}"]
             elif flag != "-N":  # we need the labels, and users never see them
                 self.options += filter(None, [flag, value])
 
@@ -45,7 +44,10 @@ class Pdsh(Ssh):
         return [shlex.join(self._pdsh(first_pipe=100))]
 
     async def run(self, driver: Driver) -> None:
+        import asyncio
+
         from muster.frontend.process import open_pipe
+        from muster.system.waiting import cancel
 
         # The shells find their pipes by number, so those must stand in a row.
         first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
@@ -58,14 +60,26 @@ class Pdsh(Ssh):
             pipe.write(f"{host.target}\n".encode())
             connections[self._label(node).encode()] = driver.connect(range(node, node + 1), pipe.write, pipe.close)
         env = {name: value for name, value in self.environ.items() if name not in ("WCOLL", "FANOUT")}
-        sorter = _Sorter(connections)
+        endings: list[asyncio.Task[None]] = []
+
+        async def end(connection: Connection, code: int) -> None:
+            if connection.is_mute or code:
+                await asyncio.sleep(_STDERR_LAG)
+            if connection.is_mute and was_dropped(connection.stderr_tail):
+                driver.discard(connection)
+                await self.run_on(connection.nodes[0], driver)  # by itself, since pdsh cannot be given one more host
+            else:
+                connection.end(f"ssh {fate(code)}", code)
+
+        sorter = _Sorter(connections, lambda *ended: endings.append(asyncio.create_task(end(*ended))))
         try:
-            code = await driver.processes.run(
-                self._pdsh(first_pipe), os.open(os.devnull, os.O_RDONLY), sorter.feed, env
-            )
-            for connection in connections.values():
-                connection.end(*sorter.endings.get(connection, (f"pdsh {fate(code)}", code)))
+            stdin = os.open(os.devnull, os.O_RDONLY)
+            code = await driver.processes.run(self._pdsh(first_pipe), stdin, sorter.feed, env)
+            for connection in set(connections.values()) - sorter.ended:
+                connection.end(f"pdsh {fate(code)}", code)
+            await asyncio.gather(*endings)
         finally:
+            await cancel(*endings)
             for connection in connections.values():
                 connection.hang_up()
             os.closerange(first_pipe, first_pipe + len(self.hosts))
@@ -76,7 +90,7 @@ class Pdsh(Ssh):
     def _pdsh(self, first_pipe: int) -> list[str]:
         script = (
             f"exec </proc/{os.getpid()}/fd/$(({first_pipe} + $1)); read -r target; "
-            f'{shlex.join(self.ssh(self.ssh_options))} "$target" {shlex.quote(self.remote_command())} "$1"; '
+            f'{shlex.join(self.ssh())} "$target" {shlex.quote(self.remote_command())} "$1"; '
             f"echo {_ENDED.decode()}$?"
         )
         count = len(self.hosts)
@@ -88,9 +102,9 @@ class Pdsh(Ssh):
 class _Sorter:
     """Hands each line of pdsh's output to the host that it came from, and pdsh's own lines to all."""
 
-    def __init__(self, connections: dict[bytes, Connection]) -> None:
-        self.connections = connections  # by label
-        self.endings: dict[Connection, tuple[str, int]] = {}
+    def __init__(self, connections: dict[bytes, Connection], on_end: Callable[[Connection, int], None]) -> None:
+        self.connections, self.on_end = connections, on_end  # by label
+        self.ended: set[Connection] = set()
         self.unfinished = {1: b"", 2: b""}
 
     def feed(self, stream: int, data: bytes) -> None:
@@ -104,5 +118,5 @@ class _Sorter:
             said, ended, code = said.partition(_ENDED)
             connection.feed(stream, said + b"\n")
             if ended:
-                self.endings[connection] = f"ssh {fate(int(code))}", int(code)
-                connection.end(*self.endings[connection], delay=_STDERR_LAG)
+                self.ended.add(connection)
+                self.on_end(connection, int(code))

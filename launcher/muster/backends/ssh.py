@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -14,12 +15,21 @@ from muster.protocol.transport import Transport
 if TYPE_CHECKING:
     from muster.frontend.driver import Driver
 
-# There is no terminal to prompt on, and a dead host is to be noticed.
-_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=10", "-oServerAliveCountMax=5"]
+_OPTIONS = [
+    *("-T", "-oBatchMode=yes"),  # there is no terminal to prompt on
+    *("-oConnectTimeout=15", "-oServerAliveInterval=10", "-oServerAliveCountMax=5"),
+    # Other jobs would share a master of ours, and die with it. One that the user has opened is still used.
+    "-oControlMaster=no",
+]
+# An sshd that has more than MaxStartups connections waiting drops new ones before it says a word...
+_DROPPED = r"(?:kex|ssh)_exchange_identification|Exceeded MaxStartups"
+# ...and through a jump host, so seems to do one that cannot be reached or will not have us.
+_REFUSED = r"open failed|forwarding failed|Permission denied|Could not resolve|Host key verification|connect to host"
 
 
 class Ssh(Backend):
     transport = Transport("ssh")
+    ssh_options: Sequence[str] = ()  # between the user's and ours
 
     @classmethod
     def resolve(cls, launch: Launch, environ: Mapping[str, str]) -> Launch:
@@ -33,12 +43,14 @@ class Ssh(Backend):
     async def run(self, driver: Driver) -> None:
         from muster.system.waiting import together
 
-        nodes = range(len(self.launch.hosts))
-        await together(*(driver.run_agents(range(node, node + 1), self._command(node)) for node in nodes))
+        await together(*(self.run_on(node, driver) for node in range(len(self.launch.hosts))))
 
-    def ssh(self, more_options: Sequence[str] = ()) -> list[str]:
+    async def run_on(self, node: int, driver: Driver) -> None:
+        await driver.run_agents(range(node, node + 1), self._command(node), is_worth_retrying=was_dropped)
+
+    def ssh(self) -> list[str]:
         # ssh keeps the first value, so the user's go first.
-        return ["ssh", *self.spec.launcher.ssh_args, *more_options, *_OPTIONS, "--"]
+        return ["ssh", *self.spec.launcher.ssh_args, *self.ssh_options, *_OPTIONS, "--"]
 
     def remote_command(self) -> str:
         """For the login shell, whichever it is. The node rank is to follow."""
@@ -48,3 +60,8 @@ class Ssh(Backend):
 
     def _command(self, node: int) -> list[str]:
         return [*self.ssh(), self.launch.hosts[node].target, f"{self.remote_command()} {node}"]
+
+
+def was_dropped(stderr_tail: str) -> bool:
+    """ssh exits with 255 whatever the error, so only its words tell."""
+    return bool(re.search(_DROPPED, stderr_tail)) and not re.search(_REFUSED, stderr_tail)

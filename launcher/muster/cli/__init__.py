@@ -48,6 +48,10 @@ def main(*argv: str) -> int:
         return code
     except MusterError as error:
         say(str(error))
+        if command in ("run", "torchrun", "deepspeed"):
+            from muster.schedulers.platforms import report_failure
+
+            report_failure(str(error))
         return error.code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -19,7 +19,10 @@ def show(spec: JobSpec, as_json: bool) -> int:
     launch = resolve(spec, os.environ)
     for warning in launch.warnings:
         say(warning)
-    environment, travelling = spec.environment, launch.driven.environ if launch.driven else {}
+    environment, travelling = (
+        spec.environment,
+        {**launch.driven.environ, **launch.driven.defaults} if launch.driven else {},
+    )
     plan: dict[str, Any] = {
         "backend": launch.backend,
         "reason": launch.reason or "",

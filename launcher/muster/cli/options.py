@@ -35,7 +35,9 @@ PLACEMENT = [
     Option("master-port", "PORT", values.port, "the port of the store (default: a free one)"),
     Option("rdzv-endpoint", "HOST:PORT", values.endpoint, "where nodes meet and take places as they come"),
     Option("interface", "NAME", str, "the network for muster, Gloo and NCCL"),
-    Option("join-timeout", "TIME", values.seconds, "how long nodes may take to come (60 s; started by hand, 600 s)"),
+    Option(
+        "join-timeout", "TIME", values.seconds, "how long nodes may take to come (60 s; if others start them, 600 s)"
+    ),
     Option("ssh-args", "ARGS", values.words, "more arguments for ssh", repeats=True),
     Option("launcher-args", "ARGS", values.words, "more arguments for pdsh, srun or mpirun", repeats=True),
     Option("mpi-flavour", "NAME", values.one_of(*FLAVOURS), f"which mpirun to use: {', '.join(FLAVOURS)}"),

@@ -51,13 +51,17 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args([word for group in groups for word in group]), command
 
     def group(
-        self, argv: list[str], foreign_takes_value: Callable[[str], bool] = lambda _: False
+        self, argv: list[str], foreign_takes_value: Callable[[str, list[str]], bool] = lambda *_: False
     ) -> tuple[list[list[str]], list[str]]:
-        """Each leading option with its value, and the command after them."""
+        """Each leading option with its value, and the command after them.
+
+        `foreign_takes_value` is given an option that is none of ours, and the words after it.
+        """
         groups, at = [], 0
         while at < len(argv) and argv[at].startswith("-") and argv[at] not in ("-", "--"):
             word, action = argv[at], self.action(argv[at])
-            takes_value = action.nargs != 0 if action else foreign_takes_value(word)
+            is_whole = "=" in word
+            takes_value = action.nargs != 0 if action else not is_whole and foreign_takes_value(word, argv[at + 1 :])
             group = argv[at : at + 2] if takes_value else [word]
             at += len(group)
             if action and word.startswith("--") and group[-1].startswith("-") and not self.action(group[-1]):

@@ -12,7 +12,7 @@ from muster.cli import options, profile
 from muster.cli.layers import COMMAND_LINE, Settings
 from muster.errors import MusterError
 from muster.job.dialect import RUN, Dialect
-from muster.job.environment import SUBMITTED
+from muster.job.environment import SUBMITTED, activated_python
 from muster.job.extensions import Extensions
 from muster.job.logs import LogOptions
 from muster.job.spec import (
@@ -29,6 +29,7 @@ from muster.job.spec import (
     Supervision,
     WarmStart,
 )
+from muster.schedulers.ray import job_config
 
 T = TypeVar("T")
 
@@ -41,7 +42,8 @@ def read(given: argparse.Namespace, of_dialect: Mapping[str, Any] | None = None)
     settings = Settings()
     profile.apply(typed.pop("profile", None), settings)
     settings.values |= {name: value for name, value in (of_dialect or {}).items() if value is not None}
-    settings.put_env(json.loads(os.environ.get(SUBMITTED, "{}")), "`muster submit`")
+    if submitted := os.environ.get(SUBMITTED):
+        settings.put_env(_submitted_variables(submitted), "`muster submit`")
     for name, value in typed.items():
         settings.put(name, value, COMMAND_LINE)
     return settings
@@ -55,7 +57,7 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
         names = (field.name for field in dataclasses.fields(of))  # type: ignore[arg-type]
         return of(**{name: values[name] for name in names if name in values}, **more)
 
-    python = values.get("python", sys.executable)
+    python = values.get("python") or default_python() or sys.executable
     return JobSpec(
         program=Program(command, kind, os.path.abspath(os.path.expanduser(python)) if os.sep in python else python),
         name=values.get("name") or os.path.basename(command[0].rstrip("/")).removesuffix(".py"),
@@ -80,3 +82,16 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
         logs=group(LogOptions),
         sources=dict(settings.sources),
     )
+
+
+def default_python() -> str | None:
+    """The activated environment's. In a Ray job that is a path which each node has under another name."""
+    return None if job_config(os.environ) else activated_python(os.environ)
+
+
+def _submitted_variables(submitted: str) -> dict[str, str]:
+    if submitted.startswith("{"):
+        return dict(json.loads(submitted))
+    from muster.backends.ray import handover
+
+    return handover.fetch(submitted)

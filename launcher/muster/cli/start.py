@@ -10,6 +10,7 @@ from muster.errors import MusterError
 from muster.job.environment import WRAPPED
 from muster.job.spec import JobSpec
 from muster.system.bootstrap import python_calling
+from muster.system.init import fork_if_first
 
 if TYPE_CHECKING:
     from muster.session.run import OnFinish
@@ -22,6 +23,7 @@ def muster_command(python: str = sys.executable) -> list[str]:
 
 def start(spec: JobSpec, given: argparse.Namespace) -> int:
     """Run the job, or with --dry-run show it. Returns the exit code."""
+    fork_if_first()
     show = None
     if given.dry_run:
         from muster.cli import dry_run

@@ -8,7 +8,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 
 from muster.job.hosts import MAX_HOSTS
-from muster.job.spec import MAX_RANKS_PER_NODE, NodeRange
+from muster.job.spec import ENDPOINT_PORT, MAX_RANKS_PER_NODE, NodeRange
 
 
 def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
@@ -55,7 +55,7 @@ def seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
 
 
-def endpoint(text: str, default_port: int = 29400) -> tuple[str, int]:
+def endpoint(text: str, default_port: int = ENDPOINT_PORT) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[(.+)\]|([\w.-]+))(?::(.*))?|([0-9a-fA-F:]+)", text.strip())
     if not match:
         raise ArgumentTypeError(f"{text!r} is not HOST or HOST:PORT")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 
 from muster.control.roster import LEADER
 from muster.control.state import Gone, JobState, Outbox, ProtocolError
@@ -13,7 +14,7 @@ from muster.protocol.channel import Channel
 from muster.protocol.endings import Failure, FailureKind
 from muster.protocol.timeouts import HEARTBEAT, Timeouts
 from muster.system import debug
-from muster.system.address import StorePort, loopback
+from muster.system.address import StorePort, candidates, is_loopback, is_own, loopback
 from muster.system.timers import Alarm
 
 _KILL_TIME = 0.25  # what a fork server gets, after the death of its agent, to kill the ranks
@@ -55,12 +56,24 @@ class Coordinator:
             while (message := await channel.receive()) and agent in self.channels:
                 if isinstance(message, m.Heartbeat):
                     channel.send(message)
+                elif isinstance(message, m.Join):
+                    message = self._with_addresses(message, channel)
                 self._receive(agent, message)
         except ProtocolError as error:
             self._lose(agent, FailureKind.NODE_LOST, f"it broke muster's protocol ({error})", self.timeout)
         # If the connection broke, the node may live on, and its ranks with it until their lease ends.
         dying = _KILL_TIME if channel.was_closed else self.timeout
         self._lose(agent, FailureKind.NODE_LOST, "muster there has ended or was killed", dying)
+
+    def _with_addresses(self, join: m.Join, channel: Channel) -> m.Join:
+        """An address that is not ours forwards our port to us, and need not forward the store's."""
+        rendezvous, reached = self.launch.rendezvous, join.reached
+        store_has_our_port = rendezvous.master_port in rendezvous.ports and not rendezvous.nnodes.is_elastic
+        if rendezvous.by_hand and not store_has_our_port and reached and not is_own(reached):
+            reached = channel.local_address
+            if is_loopback(reached):  # by a proxy on this host
+                reached = candidates([], self.launch.spec.rendezvous.interface)[0]
+        return replace(join, reached=reached, address=channel.peer_address)
 
     def _watch_agents(self) -> None:
         for agent, channel in list(self.channels.items()):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from muster.errors import MusterError
 from muster.job.launch import Rendezvous
-from muster.protocol.channel import Channel, WrongPeer, WrongVersion
+from muster.protocol.channel import Channel, HungUp, WrongPeer, WrongVersion
 from muster.system import address, debug
 from muster.system.waiting import in_thread, within
 from muster.words import beneath
@@ -62,6 +62,8 @@ async def dial(
     start, next_reminder = time.monotonic(), 3.0
     findings: dict[str, Finding] = {}
     taken_since, hint = math.inf, rendezvous.loopback_hint
+    if rendezvous.node_rank is None and not hint:
+        hint = "\n  If that address is forwarded to a node and is not its own, give that node --node-rank 0."
     has_one_port = len(rendezvous.ports) == 1
     while True:
         if channel := await _try_all(await resolve(rendezvous.addresses), rendezvous.ports, rendezvous.key, findings):
@@ -109,7 +111,7 @@ async def _try_all(
         except WrongVersion as error:
             raise MusterError(f"cannot join {where}: {error}. Install the same muster on every node.") from None
         except WrongPeer as error:
-            findings[where] = Finding(str(error), is_taken=True)
+            findings[where] = Finding(str(error), is_taken=not isinstance(error, HungUp))
         except asyncio.TimeoutError:
             findings[where] = await _probe(host, port)
         except OSError as error:

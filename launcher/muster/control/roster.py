@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from muster.job.launch import Rendezvous
+from muster.job.launch import Driven, Rendezvous
 from muster.job.plan import Offer, Placement, place
-from muster.job.spec import NodeRange
+from muster.job.spec import JobSpec, NodeRange
 from muster.protocol import messages as m
 from muster.system.address import is_loopback
-from muster.words import fold, numbered
+from muster.words import beneath, counted, fold, fold_texts, indent, numbered
 
 LEADER = 0  # the agent that the coordinator lives in
 
@@ -73,10 +73,40 @@ class Roster:
             return fold(self.rendezvous.names[node_rank] for node_rank in absent)
         return f"{numbered('node rank', absent)} of {most} nodes"
 
+    def mismatch(self, driven: Driven, spec: JobSpec) -> str | None:
+        """Once all are here: how the nodes differ from those that the driver asked for."""
+        joins, names = list(self._by_node_rank.values()), self.rendezvous.names
+        if driven.checks_hosts and (misplaced := _misplaced(joins, names)):
+            moves = beneath(f"{names[join.node_rank or 0]}: started on {join.host}" for join in misplaced[:8])
+            return (
+                f"mpirun has not started muster where it was told to:{moves}\n"
+                "Check the host names and --launcher-args, or use --backend ssh."
+            )
+        found = {names[join.node_rank or 0]: join.gpus for join in joins}
+        goes_by_gpus = not isinstance(spec.resources.nproc_per_node, int) and len(joins) == len(names)
+        if goes_by_gpus and driven.total_gpus and sum(found.values()) < driven.total_gpus:
+            counts = fold_texts((name, counted(gpus, "GPU")) for name, gpus in found.items())
+            return (
+                f"the job was granted {driven.total_gpus} GPUs on these nodes, but srun has given them "
+                f"{sum(found.values())}:\n{indent(counts)}\n"
+                "Ask for --gpus-per-node, or give --nproc-per-node to run with what there is."
+            )
+        return None
+
+    def _in_rank_order(self, agents: list[int]) -> list[int]:
+        """Nodes that come in any order get the same ranks at each launch, and so find their shards again."""
+        members = self.members
+        if self.rendezvous.node_rank is not None:
+            return sorted(agents, key=lambda agent: members[agent].node_rank or 0)
+        wishes = {members[agent].node_order for agent in agents}
+        if None not in wishes and len(wishes) == len(agents):
+            return sorted(agents, key=lambda agent: members[agent].node_order or 0)
+        return sorted(agents, key=lambda agent: (agent != LEADER, members[agent].host))
+
     def place(self, ready: Iterable[int]) -> dict[int, Placement]:
-        """The ranks of as many of these agents as the job has room for."""
+        """The ranks of as many of these agents as the job has room for, in order. Those that came last stand by."""
         agents = sorted(ready, key=lambda agent: (agent != LEADER, self.members[agent].node_rank or 0))
-        joins = {agent: self.members[agent] for agent in agents[: self.nnodes.max]}
+        joins = {agent: self.members[agent] for agent in self._in_rank_order(agents[: self.nnodes.max])}
         # Where any task is a rank, all are, though one that is alone on its node cannot know that.
         if any(join.shares_node for join in joins.values()):
             offers = [Offer(join.host, 1, join.role) for join in joins.values()]
@@ -87,9 +117,28 @@ class Roster:
     def master_addrs(self, agents: Iterable[int], named: str | None, loopback: str) -> dict[int, str]:
         """Where each agent's ranks find the store: by the nodes' own word for where node 0 is, unless it was named."""
         reached = {agent: self.members[agent].reached for agent in agents}
+        first = next(iter(reached))
+        if first != LEADER and not is_loopback(self.members[first].address):  # rank 0 serves the store there
+            return dict.fromkeys(reached, self.members[first].address)
         outward = Counter(address for address in reached.values() if address and not is_loopback(address))
-        usual = outward.most_common(1)[0][0] if outward else [*reached.values()][-1] or loopback
+        usual = outward.most_common(1)[0][0] if outward else next(filter(None, reached.values()), loopback)
         if outward and named and (is_loopback(named) or named == "0.0.0.0"):
             named = None  # it is true on this host only
         # A node that could reach node 0 by another address only keeps to that one.
         return {agent: named or (own if own in outward else usual) for agent, own in reached.items()}
+
+
+def _misplaced(joins: list[m.Join], names: Sequence[str]) -> list[m.Join]:
+    """A name may be an alias. So it takes a host that has another name of the list, or that two names have led to."""
+
+    def short(name: str) -> str:
+        return name.lower() if name[:1].isdigit() else name.lower().partition(".")[0]
+
+    listed = set(map(short, names))
+    sent_to: dict[str, str] = {}
+    misplaced = []
+    for join in sorted(joins, key=lambda join: join.node_rank or 0):
+        name, host = short(names[join.node_rank or 0]), short(join.host)
+        if sent_to.setdefault(join.host, name) != name or (host != name and host in listed):
+            misplaced.append(join)
+    return misplaced

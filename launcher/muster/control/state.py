@@ -33,7 +33,7 @@ from muster.control.restarts import Decision, decide
 from muster.control.roster import LEADER, Roster
 from muster.errors import MusterError
 from muster.job.launch import Launch
-from muster.job.plan import Assignment
+from muster.job.plan import Assignment, node_sizes
 from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, Outcome, RankState, Reason, Stack
 from muster.protocol.timeouts import UNKILLABLE, heartbeat_interval
@@ -115,6 +115,7 @@ class JobState:
 
     def __init__(self, launch: Launch, now: float, claim_store: Callable[[], tuple[str, int]]) -> None:
         self.spec, self.rendezvous, self._claim_store = launch.spec, launch.rendezvous, claim_store
+        self.driven = launch.driven
         self.supervision, self.nnodes = launch.spec.supervision, launch.rendezvous.nnodes
         self.phase, self.now = Phase.GATHER, now
         self.roster = Roster(launch.rendezvous)
@@ -287,6 +288,8 @@ class JobState:
         try:
             if (reader := self.spec.console.stdin_rank) >= (world_size := placements[LEADER].world_size):
                 raise MusterError(f"--stdin-rank is {reader}, but the ranks end at {world_size - 1}.")
+            if self.driven and self.number < 0 and (mismatch := self.roster.mismatch(self.driven, self.spec)):
+                raise MusterError(mismatch)
             loopback, port = self._claim_store()
         except MusterError as error:
             return self._finish(Outcome.of_error(error, members[LEADER].host))
@@ -295,9 +298,11 @@ class JobState:
         self.attempt = Attempt({each: members[each].host for each in placements}, set(placements))
         self._expect_progress()
         masters = self.roster.master_addrs(placements, asked.local_addr or asked.master_addr, loopback)
-        nodes = []
+        nodes, sizes = [], node_sizes(placements.values())
         for each, placement in placements.items():
-            self._tell([each], m.StartRanks(Assignment(placement, self.number, self.restarts, masters[each], port)))
+            self._tell(
+                [each], m.StartRanks(Assignment(placement, self.number, self.restarts, masters[each], port, sizes))
+            )
             nodes.append(m.PlannedNode(members[each].host, list(placement.ranks), self.roster.prepared[each].spans))
         self._tell([LEADER], m.AttemptStarted(self.number, join_address(masters[LEADER], port), nodes))
 

@@ -12,6 +12,10 @@ _BY_TEXT = {
     r"CUDA out of memory|CUDA error: out of memory|HIP out of memory": (
         "The GPU ran out of memory: lower the batch size, or shard or offload the model."
     ),
+    r"but the product \(\d+ \* \d+\) does not match the world size|You requested gpu.*\s*But your machine only has"
+    r"|You set `(?:devices|num_nodes)=\d+` in Lightning": (
+        "Lightning must be told this job's layout: pass devices={local_world_size}, num_nodes={nnodes}."
+    ),
     r"invalid device ordinal|Duplicate GPU detected": (
         "There are more ranks than visible GPUs, or the device was chosen by RANK: "
         "lower --nproc-per-node, and choose the device by LOCAL_RANK."
@@ -60,8 +64,9 @@ _BY_SIGNAL: dict[int, str] = {
 }
 
 
-def cure_for(text: str, code: int) -> str | None:
-    return next((cure for sign, cure in _BY_TEXT.items() if re.search(sign, text)), _BY_SIGNAL.get(-code))
+def cure_for(text: str, failure: Failure) -> str | None:
+    cure = next((cure for sign, cure in _BY_TEXT.items() if re.search(sign, text)), _BY_SIGNAL.get(-failure.code))
+    return cure and cure.format(local_world_size=failure.local_world_size, nnodes=failure.nnodes)
 
 
 def cure_for_start(failure: Failure) -> str:

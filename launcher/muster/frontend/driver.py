@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
@@ -22,6 +23,7 @@ from muster.system.waiting import cancel
 from muster.words import fate
 
 _MAX_VARIABLE = 100_000
+_MAX_PAUSE = 4.0
 
 
 class Starter(Protocol):
@@ -48,6 +50,13 @@ class Connection:
     def stderr_tail(self) -> str:
         return "\n".join(self._stderr_tail)
 
+    @property
+    def is_mute(self) -> bool:
+        """Whether its agents are still awaited, and none has spoken."""
+        state = self._driver.state
+        is_awaited = state.phase in (d.Phase.STARTING, d.Phase.RUNNING) and state.alive.issuperset(self.nodes)
+        return is_awaited and state.greeted.isdisjoint(self.nodes)
+
     def feed(self, stream: int, data: bytes) -> None:
         self._decoders[stream].feed(data)
 
@@ -59,14 +68,8 @@ class Connection:
         self._is_open = False
         self._close()
 
-    def end(self, summary: str, code: int | None, delay: float = 0) -> None:
-        """The transport is gone. `code` is that of the process that `summary` speaks of, if one ended.
-
-        `delay` gives what it has printed time to arrive.
-        """
-        if delay:
-            self._driver.loop.call_later(delay, self.end, summary, code)
-            return
+    def end(self, summary: str, code: int | None) -> None:
+        """The transport is gone. `code` is that of the process that `summary` speaks of, if one ended."""
         self._is_open = False
         for node in self.nodes:
             self._driver.handle(d.Disconnected(node, summary, code, self.stderr_tail))
@@ -162,17 +165,28 @@ class Driver:
         command: list[str],
         env: Mapping[str, str] | None = None,
         on_own_line: Callable[[Connection, str], None] | None = None,
+        is_worth_retrying: Callable[[str], bool] = lambda stderr_tail: False,
     ) -> None:
-        """Run a command whose stdin and stdout lead to those agents."""
-        theirs, ours = os.pipe()
-        pipe = await process.open_pipe(ours)
-        connection = self.connect(nodes, pipe.write, pipe.close)
-        connection.on_own_line = on_own_line
-        try:
-            code = await self.processes.run(command, theirs, connection.feed, env)
-        finally:
-            pipe.close()
-        connection.end(f"{os.path.basename(command[0])} {fate(code)}", code)
+        """Run a command whose stdin and stdout lead to those agents. It is tried again only before they speak."""
+        for tries in itertools.count():
+            theirs, ours = os.pipe()
+            pipe = await process.open_pipe(ours)
+            connection = self.connect(nodes, pipe.write, pipe.close)
+            connection.on_own_line = on_own_line
+            try:
+                code = await self.processes.run(command, theirs, connection.feed, env)
+            finally:
+                pipe.close()
+            if not (connection.is_mute and is_worth_retrying(connection.stderr_tail)):
+                return connection.end(f"{os.path.basename(command[0])} {fate(code)}", code)
+            self.discard(connection)
+            # At random, or all that were turned away together would come back together.
+            await asyncio.sleep(min(_MAX_PAUSE, 0.2 * 1.5**tries) * (0.5 + os.urandom(1)[0] / 256))
+
+    def discard(self, connection: Connection) -> None:
+        """Another is to take its place."""
+        connection.hang_up()
+        self.connections.remove(connection)
 
     def launch_variables(self) -> dict[str, str]:
         """The Launch, for a transport on which only node 0 has stdin."""

@@ -29,8 +29,10 @@ from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
 from muster.protocol.timeouts import HEARTBEAT, Silence, Timeouts
 from muster.system.dataclass import dataclass
 from muster.system.timers import Timers
+from muster.words import fold
 
 _MORE_TROUBLE = 0.2  # hosts that fail alike mostly do so together
+_SLOW = 20.0
 _HASTE = 1.0  # how long output may stall after a node was lost, or a kill
 _TRANSPORTS_END = 5.0  # for them to end by themselves, so that Slurm's accounts get the agents' own codes
 
@@ -45,6 +47,7 @@ class Phase(Enum):
 
 class Timer(Enum):
     HEARTBEAT = auto()
+    STILL_WAITING = auto()
     MORE_TROUBLE = auto()
     STALL = auto()
 
@@ -134,7 +137,7 @@ class DriverState:
         self.verdict: Outcome | None = None  # the coordinator's
         self.coordinator_address: m.CoordinatorAddress | None = None
         self.stop_requested = self.in_haste = self.node_0_is_dead = False
-        self.timers: Timers[Timer] = Timers({Timer.HEARTBEAT: now + HEARTBEAT})
+        self.timers: Timers[Timer] = Timers({Timer.HEARTBEAT: now + HEARTBEAT, Timer.STILL_WAITING: now + _SLOW})
         self._actions: list[Action] = []
 
     @property
@@ -189,7 +192,8 @@ class DriverState:
 
     def _on_connected(self, event: Connected) -> None:
         self.connected.update(event.nodes)
-        self.silences |= {node: Silence() for node in event.nodes}
+        for node in event.nodes:  # a transport that is tried again gets no more time
+            self.silences.setdefault(node, Silence())
         if self.coordinator_address:
             self._actions.append(Send(self.coordinator_address, event.nodes[0]))
 
@@ -264,6 +268,13 @@ class DriverState:
             if self.silences[node].outlasts(timeout - lead):
                 self._lose(Disconnected(node, f"no answer within {timeout:g} s", None, ""), FailureKind.NODE_SILENT)
 
+    def _say_who_is_missing(self, timer: Timer) -> None:
+        """The coordinator does, once it is there itself."""
+        if 0 in self.connected and 0 not in self.greeted:
+            missing = fold(self.names[node] for node in sorted(self.alive - self.greeted))
+            self._actions.append(Show(m.Notice(f"waiting for {self.transport} to start muster on {missing}")))
+            self.timers[timer] = self.now + 3 * _SLOW
+
     def _forgive_silence(self, event: NotListening) -> None:
         for silence in self.silences.values():
             silence.end()
@@ -309,7 +320,7 @@ class DriverState:
         if self.phase is Phase.STARTING:
             return self._close()
         self.phase = Phase.DRAINING
-        self.timers.cancel(Timer.MORE_TROUBLE)
+        self.timers.cancel(Timer.MORE_TROUBLE, Timer.STILL_WAITING)
         self._expect_output(Output())
         self._close_if_drained()
 
@@ -393,6 +404,7 @@ _UNTIL_THE_VERDICT: _Row = {
     Disconnected: DriverState._on_disconnected,
     TransportsEnded: DriverState._finish,
     Timer.HEARTBEAT: DriverState._watch_nodes,
+    Timer.STILL_WAITING: DriverState._say_who_is_missing,
 }
 _AFTER_IT: _Row = {
     FromNode: DriverState._on_late_node,

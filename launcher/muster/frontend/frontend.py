@@ -17,6 +17,7 @@ from muster.protocol.endings import Outcome, Reason
 from muster.protocol.results import RESULT, parse_result
 from muster.protocol.signals import watch_signals
 from muster.records.recorder import Recorder
+from muster.schedulers import platforms
 from muster.system import debug
 from muster.system.secrets import Redactor
 from muster.system.waiting import in_thread
@@ -94,6 +95,8 @@ class Frontend:
                 self._recorder.attempt_ended(message, self.verdict(message.outcome))
             case m.Stacks() if self._control_socket:
                 self._control_socket.tell(message)
+            case m.Secrets(secrets):
+                self.redactor.add(secrets)
             case m.DebugLine(text):
                 self.console.say(text := self.redactor.text(text))
                 if self._recorder:
@@ -118,6 +121,8 @@ class Frontend:
         verdict = self.verdict(outcome)
         if self._recorder:
             self._recorder.finish(outcome, verdict)
+        if outcome.failure and self.launch.spec.record:
+            platforms.report_failure(self.redactor.text(verdict))
         if self._control_socket:
             self._control_socket.tell(m.JobEnded(Outcome(outcome.reason, outcome.code)))
         self._say_notices()

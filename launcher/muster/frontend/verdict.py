@@ -158,7 +158,7 @@ def _describe_failures(outcome: Outcome) -> list[str]:
             f"Afterwards, {_who(group.members)}: {_shorten(error_line(group.example)) or _fate(group.example)}"
         )
     signs = [root.summary or last_words(root), "" if root.traceback else root.stderr_tail]
-    if cure := cure_for("\n".join(signs), root.code):
+    if cure := cure_for("\n".join(signs), root):
         lines.append(cure)
     return lines
 

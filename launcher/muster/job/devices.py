@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from muster.errors import MusterError
 from muster.system import files, nvidia
@@ -19,7 +20,11 @@ def granted(environ: Mapping[str, str]) -> tuple[str, list[str]]:
             # CUDA reads up to the first entry that is no device.
             end = next(i for i, entry in enumerate(entries) if entry in ("", "NoDevFiles") or entry[0] == "-")
             return variable, entries[:end]
-    for variable, count in ((VARIABLES[0], nvidia.count), (VARIABLES[1], _amd), (VARIABLES[3], _intel)):
+    for variable, count in (
+        (VARIABLES[0], nvidia.count),
+        (VARIABLES[1], _amd),
+        (VARIABLES[3], partial(_intel, environ)),
+    ):
         if found := count():
             return variable, [str(index) for index in range(found)]
     return VARIABLES[0], []
@@ -53,9 +58,16 @@ def _amd() -> int:
     return len(_render_nodes("0x1002")) if os.path.exists("/dev/kfd") else 0
 
 
-def _intel() -> int:
+def _intel(environ: Mapping[str, str]) -> int:
+    """To torch, each tile of a card is a device, unless Level Zero is told to keep the cards whole."""
     # The graphics inside a CPU, always at this address, are not for training.
-    return sum(not device.endswith("0000:00:02.0") for device in _render_nodes("0x8086"))
+    cards = [device for device in _render_nodes("0x8086") if not device.endswith("0000:00:02.0")]
+    if environ.get("ZE_FLAT_DEVICE_HIERARCHY", "").upper() == "COMPOSITE":
+        return len(cards)
+    # The xe driver lists them in the first way, and i915 in the second.
+    return sum(
+        len(glob.glob(f"{card}/tile[0-9]*") or glob.glob(f"{card}/drm/card*/gt/gt[0-9]*")) or 1 for card in cards
+    )
 
 
 def _render_nodes(vendor: str) -> list[str]:

@@ -24,6 +24,7 @@ class Dialect(NamedTuple):
     shares_stdin: bool  # among the local ranks; torch.distributed.breakpoint counts on that
     detects_mpi: bool  # an import of mpi4py makes each rank an MPI task
     checks_mpi: bool  # a rank whose MPI world is not the job is stopped
+    ranks_are_tasks: bool  # in a Slurm job, each gets the variables that a task of its own would have
     overrides_omp_threads: bool  # binding to cores sets OMP_NUM_THREADS even where the user has
 
 
@@ -50,6 +51,7 @@ RUN = Dialect(
     shares_stdin=False,
     detects_mpi=True,
     checks_mpi=True,
+    ranks_are_tasks=True,
     overrides_omp_threads=False,
 )
 TORCHRUN = Dialect(
@@ -65,6 +67,7 @@ TORCHRUN = Dialect(
     shares_stdin=True,
     detects_mpi=False,
     checks_mpi=False,  # under the real one, a script that makes worlds of one process runs
+    ranks_are_tasks=False,  # under `srun torchrun`, scripts take the task's number for the node's
     overrides_omp_threads=False,
 )
 DEEPSPEED = Dialect(
@@ -80,5 +83,6 @@ DEEPSPEED = Dialect(
     shares_stdin=True,
     detects_mpi=True,
     checks_mpi=False,
+    ranks_are_tasks=False,
     overrides_omp_threads=True,
 )

@@ -4,17 +4,21 @@ import os
 import re
 import string
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 
 from muster.errors import MusterError
+from muster.job.dialect import RUN, TORCHRUN
 from muster.job.spec import JobSpec
 from muster.system.files import which
 from muster.words import beneath
 
 # A folder on PATH that holds this file stays ahead of the job's own environment.
 SHIM_MARK = ".muster-shims"
-# Holds the values of --env for a queued job, as JSON, since others may read its command line.
+# Holds the values of --env for a queued job, since others may read its command line: as JSON, or as the name of a
+# package on Ray.
 SUBMITTED = "MUSTER_SUBMITTED"
 # Set where muster has started itself again inside the profile's wrapper.
 WRAPPED = "MUSTER_WRAPPED"
@@ -32,20 +36,47 @@ _HOST_BOUND = (
     r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID"
     r"|MUSTER_(?:JOB_ID|SCHEDULER_JOB|HEARTBEAT|SUBMITTED|WRAPPED)"
 )
+# A node that has its own keeps it: interfaces are named differently from host to host.
+_NODES_OWN = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 # The identity of an MPI task. Ranks that share one task must not each take it for their own.
-_OF_THE_TASK = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MVP_COMM_WORLD_", "MPI_LOCAL")
+_OF_THE_TASK = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "MV2_COMM_WORLD_",
+    "MVP_COMM_WORLD_",
+    "MPI_LOCAL",
+    "PALS_RANKID",
+    "PALS_LOCAL_",
+)
 
 
 def for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if re.fullmatch(_TRAVELS, name) and not re.fullmatch(_HOST_BOUND, name)
+        if re.fullmatch(_TRAVELS, name) and not re.fullmatch(_HOST_BOUND, name) and name not in _NODES_OWN
     }
+
+
+def defaults_for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in _NODES_OWN if name in environ}
 
 
 def without_task(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if not name.startswith(_OF_THE_TASK)}
+
+
+def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a job that is submitted from here: nothing of a rank's own, or its task's, is to shape that one."""
+    if not any(name in environ for name in ("LOCAL_RANK", "MUSTER_JOB_ID")):
+        return {name: value for name, value in without_task(environ).items() if name != SUBMITTED}
+    of_a_rank = RUN.variables | TORCHRUN.variables
+    return {
+        name: value
+        for name, value in without_task(environ).items()
+        if name not in of_a_rank and not re.fullmatch(_HOST_BOUND, name)
+    }
 
 
 def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -77,6 +108,20 @@ def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
 def expand(template: str, environ: Mapping[str, str]) -> str:
     """`$NAME` and `${NAME}` as a shell reads them, `$$` as a dollar, and nothing else."""
     return string.Template(template).safe_substitute(defaultdict(str, environ))
+
+
+def activated_python(environ: Mapping[str, str]) -> str | None:
+    """That of the activated venv or conda environment, where muster is installed elsewhere, as by pipx."""
+    prefix = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX")
+    if not prefix or os.path.realpath(prefix) == os.path.realpath(sys.prefix):
+        return None
+    # conda activates its base in every shell, which is no sign that the user means it.
+    if not environ.get("VIRTUAL_ENV") and environ.get("CONDA_DEFAULT_ENV") == "base":
+        from glob import escape, glob
+
+        if not glob(f"{escape(prefix)}/lib/python*/site-packages/torch") or find_spec("torch"):
+            return None
+    return which(os.path.join(prefix, "bin", "python"), environ)
 
 
 def _own_bin(python: str | None) -> str | None:

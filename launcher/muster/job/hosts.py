@@ -113,6 +113,8 @@ def _parse_entry(entry: str, room: int) -> list[Host]:
     match = _ENTRY.fullmatch(entry)
     if not match:
         raise MusterError(f"{entry[:200]!r} is not a host. Write name, user@name, name:SLOTS or name[01-04].")
+    if re.fullmatch(r"[\d,\[\]-]+", match["name"] or ""):  # ssh would read 8 as the address 0.0.0.8
+        raise MusterError(f"{entry[:200]!r} is a number and not a host. Give a host's slots as in gpu01:8.")
     slots = _slots(match["slots"]) if match["slots"] else None
     names = _expand_pattern(match["name"], room) if match["name"] else [match["bracketed"] or match["v6"]]
     return [Host(name, slots, match["user"] or match["v6_user"]) for name in names]

@@ -12,7 +12,8 @@ from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
 from muster.system.dataclass import dataclass
 
-JOIN_TIMEOUT = 60.0  # where a program starts the nodes
+JOIN_TIMEOUT = 60.0  # where muster starts the nodes
+LONG_JOIN_TIMEOUT = 600.0  # where others do, and a node may unpack its data first
 
 
 def make_id(seed: bytes | None = None) -> str:
@@ -27,6 +28,7 @@ class Rendezvous:
     key: str = field(default_factory=lambda: os.urandom(16).hex())
     nnodes: NodeRange = ONE_NODE  # it counts agents: one for each node, or for each rank where a task is a rank
     node_rank: int | None = 0  # None takes the next place
+    node_order: int | None = None  # where nodes take places as they come, the one that this node would like
     is_host: bool | None = True  # whether it holds the coordinator. None: if it owns the address, and gets the port
     addresses: Sequence[str] = ()  # the coordinator's; with none, the driver will say
     ports: Sequence[int] = ()  # the first free one is used; with none, any
@@ -65,6 +67,10 @@ class Driven:
     host: str
     environ: Mapping[str, str]  # goes on top of each node's own
     devices: Mapping[str, str]  # the variables that say what was granted on the driver's host
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for a node that sets none of its own
+    gpus: Mapping[str, int] | None = None  # what the scheduler has granted on each host, where it says
+    total_gpus: int | None = None  # which the agents must find between them
+    checks_hosts: bool = False  # the launcher may start an agent elsewhere than it was told to
     agent_per_rank: bool = False
     folder: str | None = None  # where each node has its own copy: the working folder, from the agent's
     own_python: bool = False  # the agent's interpreter is the job's, wherever it is on that node

@@ -1,7 +1,8 @@
 """Which ranks each agent runs in one attempt."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from muster.system.dataclass import dataclass
@@ -43,6 +44,7 @@ class Assignment:
     restarts: int  # attempts that a failure paid for
     master_addr: str
     master_port: int
+    node_sizes: list[list[int]]  # runs of equal nodes, in order: their ranks, and how many such nodes
 
 
 def place(offers: Sequence[Offer]) -> list[Placement]:
@@ -70,3 +72,12 @@ def place(offers: Sequence[Offer]) -> list[Placement]:
         )
         for offer, (rank, local_rank, role_rank) in zip(offers, firsts, strict=True)
     ]
+
+
+def node_sizes(placements: Iterable[Placement]) -> list[list[int]]:
+    sizes = {each.node_rank: each.local_world_size for each in placements}
+    return [[size, len(list(nodes))] for size, nodes in itertools.groupby(sizes.values())]
+
+
+# For learning which variables an assignment gives.
+ANY_ASSIGNMENT = Assignment(place([Offer("any", 1)])[0], 0, 0, "", 0, [])

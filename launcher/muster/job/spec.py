@@ -18,6 +18,7 @@ from muster.job.logs import LogOptions
 from muster.system.dataclass import dataclass
 
 MAX_RANKS_PER_NODE = 4096
+ENDPOINT_PORT = 29400
 BACKENDS = ("auto", "local", "ssh", "pdsh", "slurm", "mpi", "ray")
 Kind = Literal["script", "module", "program"]
 
@@ -120,6 +121,7 @@ class RendezvousOptions:
     master_port: int | None = None
     rdzv_endpoint: tuple[str, int] | None = None  # nodes take ranks as they come; the store gets another port
     rdzv_id: str | None = None  # TORCHELASTIC_RUN_ID, and the key of a joined job
+    node_order: int | None = None  # torchrun's --node-rank beside an endpoint, where it only orders the nodes
     is_host: bool | None = None  # None: the node that owns the endpoint's address coordinates
     local_addr: str | None = None  # with an endpoint, the MASTER_ADDR to announce if this node is first
     interface: str | None = None

@@ -5,7 +5,7 @@ import string
 from collections.abc import Mapping
 
 from muster.job.launch import Launch
-from muster.job.plan import Assignment, Offer, place
+from muster.job.plan import ANY_ASSIGNMENT, Assignment
 from muster.job.spec import JobSpec
 
 
@@ -50,8 +50,7 @@ def rank_variables(spec: JobSpec, assignment: Assignment, slot: int) -> dict[str
 
 def late_names(spec: JobSpec) -> list[str]:
     """The variables that a rank gets only when it starts. A preloaded import must not read them."""
-    (placement,) = place([Offer("any", 1)])
-    return list(rank_variables(spec, Assignment(placement, 0, 0, "", 0), 0))
+    return list(rank_variables(spec, ANY_ASSIGNMENT, 0))
 
 
 def rank_command(spec: JobSpec, local_rank: int) -> list[str]:

@@ -24,6 +24,10 @@ class WrongVersion(WrongPeer):
     """The other end has this job's key, but another muster."""
 
 
+class HungUp(WrongPeer):
+    """The other end has closed without a word, as a proxy does while nothing listens behind it."""
+
+
 class Channel:
     """One end of such a connection: between an agent and the coordinator, or a command and a running job."""
 
@@ -79,7 +83,12 @@ class Channel:
             return hmac.digest(os.fsencode(key), bytes([of_dialler]) + said, "sha256")
 
         self._writer.write(ours := _GREETING + os.urandom(16))
-        if await self._reader.readexactly(len(_MAGIC)) != _MAGIC:
+        first = b""
+        with suppress(ConnectionError):
+            first = await self._reader.read(1)
+        if not first:
+            raise HungUp("connected, and was closed at once")
+        if first + await self._reader.readexactly(len(_MAGIC) - 1) != _MAGIC:
             raise EOFError
         theirs = _MAGIC + await self._reader.readexactly(len(ours) - len(_MAGIC))
         self._writer.write(proof(dialled))

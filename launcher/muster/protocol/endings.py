@@ -47,6 +47,8 @@ class Failure:
     traceback: str = ""  # or the stack at a crash
     stderr_tail: str = ""
     evidence: str = ""  # what the node knows: the memory limit, how full /dev/shm is
+    local_world_size: int = 0  # with `nnodes`, the layout in which the rank ran
+    nnodes: int = 0
     transport: str | None = None  # of a node that the driver missed: ssh, srun, mpirun or Ray
 
     @property

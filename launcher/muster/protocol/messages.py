@@ -1,6 +1,6 @@
 """All that frontends, agents and the coordinator say to each other, as JSON lines.
 
-None of these holds a command line, an environment or the job's key.
+None of those on the channel holds a command line, an environment or a key.
 """
 
 import json
@@ -31,6 +31,9 @@ class Join:
     role: str = "default"
     reached: str = ""  # the coordinator's address, as this node reached it
     shares_node: bool = False  # one agent of several on its node
+    node_order: int | None = None
+    gpus: int = 0  # that the node was given, whether or not it is to use them
+    address: str = ""  # the node's own, as the coordinator sees it
 
 
 @dataclass
@@ -238,6 +241,13 @@ class Silent:
 
 
 @dataclass
+class Secrets:
+    """Values that only the node knows, for the record to leave out. They never go on the channel."""
+
+    secrets: list[str]
+
+
+@dataclass
 class DebugLine:
     text: str
 
@@ -255,7 +265,7 @@ Message = (
     Join | Prepared | NotPrepared | Failed | Done | Finalizing | Rewind | Stopped | Leaving | Heartbeat | Stacks
     | StopJob | Signal | Suspend | Resume | Input | WantInput | AskStacks
     | StartRanks | StopRanks | JobEnded | NodeEnded
-    | Notice | AttemptStarted | AttemptEnded | Restarting | Silent | DebugLine | CoordinatorAddress
+    | Notice | AttemptStarted | AttemptEnded | Restarting | Silent | Secrets | DebugLine | CoordinatorAddress
 )  # fmt: skip
 Ending = JobEnded | NodeEnded
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}

@@ -6,6 +6,7 @@ import site
 from typing import Any
 from unittest import mock
 
+from muster.backends.ray.connection import import_ray
 from muster.job import devices
 from muster.schedulers import slurm
 
@@ -16,6 +17,7 @@ _SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 def start(head: tuple[str, int], own_address: str | None, folder: str, cpus: int | None) -> dict[str, int]:
     """Returns the pids of those that the node cannot do without. The head has no `own_address`."""
     os.environ.update(_SILENT)
+    import_ray()
     from ray._common.network_utils import build_address
     from ray._private.node import Node
     from ray._private.parameter import RayParams

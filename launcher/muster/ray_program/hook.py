@@ -17,6 +17,7 @@ from typing import Any
 from muster.backends.ray import groups
 from muster.errors import say
 from muster.job.spec import JobSpec, RayOptions
+from muster.system.secrets import is_secret
 
 _SETTINGS, _ENV_HOOK = "MUSTER_RAY_HOOK", "RAY_RUNTIME_ENV_HOOK"
 
@@ -41,7 +42,8 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
     runtime_env = dict((load_class(their_hook)(runtime_env) if their_hook else runtime_env) or {})
     theirs = dict(runtime_env.get("env_vars") or {})
     ours = {name: os.environ[name] for name in names if name in os.environ and name not in theirs}
-    verbatim = {name: ours.pop(name) for name in list(ours) if "$" in ours[name]}  # Ray would expand these
+    # Ray would expand each $, and shows a runtime environment in `ps` and in `ray job list`.
+    verbatim = {name: ours.pop(name) for name, value in list(ours.items()) if "$" in value or is_secret(name, value)}
     runtime_env["env_vars"] = ours | theirs
     if options.clean_groups or verbatim:
         # A submitted job's own set-up hook is already in place there. Ours calls it.

@@ -26,10 +26,24 @@ def granted_hosts(environ: Environ) -> tuple[list[Host], str]:
     return [], ""
 
 
+def remarks(environ: Environ) -> list[str]:
+    return [remark for each in SCHEDULERS if (remark := each.remark(environ))]
+
+
 def this_task(environ: Environ) -> Task | None:
+    """A rank of ours has its task's variables, or ones like them, but what it starts is no task."""
     try:
+        of_srun = None if enclosing_job(environ) else slurm.task(environ)
         # mpirun starts its daemons with srun, so its tasks carry Slurm's variables too, with the wrong values.
-        return mpi.task(environ, job_ids(environ)) or slurm.task(environ)
+        if not (found := mpi.launcher(environ)):
+            return of_srun
+        flavour, names = found
+        if flavour == "pals" and of_srun:  # srun --mpi=cray_shasta sets some of them
+            return of_srun
+        inherited = slurm.script_environ(environ) or {}
+        if all(inherited.get(name) == environ.get(name) for name in (names.rank, *names.launch, "PMI_FD")):
+            return None  # they are those of the task that submitted this job
+        return mpi.task(environ, job_ids(environ))
     except (KeyError, ValueError, IndexError) as error:
         raise MusterError(
             f"the variables of srun or mpirun are incomplete here ({error}). Pass all of them on, "
@@ -39,10 +53,14 @@ def this_task(environ: Environ) -> Task | None:
 
 def job_marks(job_id: str, environ: Environ) -> dict[str, str]:
     """The variables by which the processes of a muster job are known."""
-    return {"MUSTER_JOB_ID": job_id, "MUSTER_SCHEDULER_JOB": " ".join(job_ids(environ))}
+    return {"MUSTER_JOB_ID": job_id, "MUSTER_SCHEDULER_JOB": _scheduler_job(environ)}
 
 
 def enclosing_job(environ: Environ) -> str | None:
-    """The muster job that a process belongs to. A batch job that a rank submits inherits the id, but is none of it."""
-    is_same_allocation = environ.get("MUSTER_SCHEDULER_JOB", "") == " ".join(job_ids(environ))
-    return environ.get("MUSTER_JOB_ID") if is_same_allocation else None
+    """The muster job that a process belongs to. A job or step that a rank starts inherits the id, but is none of it."""
+    is_same = environ.get("MUSTER_SCHEDULER_JOB", "") == _scheduler_job(environ)
+    return environ.get("MUSTER_JOB_ID") if is_same else None
+
+
+def _scheduler_job(environ: Environ) -> str:
+    return " ".join(filter(None, [*job_ids(environ), slurm.step_id(environ)]))

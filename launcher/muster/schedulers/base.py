@@ -9,13 +9,14 @@ Environ = Mapping[str, str]
 
 
 class Scheduler(NamedTuple):
-    """One row of the table. Containers lack a scheduler's commands, so it goes by the job's variables."""
+    """One row of the table. It goes by the job's variables, since containers lack a scheduler's commands."""
 
     name: str
     job_id: Callable[[Environ], str | None]  # None outside a job of this scheduler
     hosts: Callable[[Environ], list[Host]]  # with the tasks that were asked for on each as its slots
     signals_everyone: bool  # every process of the job, and not only the first
     requeue: Callable[[Environ], None] | None
+    remark: Callable[[Environ], str | None] = lambda _: None  # on the hosts, if one was left out
 
 
 class Task(NamedTuple):

@@ -1,10 +1,13 @@
 """The flavours of MPI, and what their launchers tell a task."""
 
+import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from muster.job.hosts import expand
 from muster.schedulers.base import Environ, Task
+from muster.system.files import read, which
 
 
 class TaskVariables(NamedTuple):
@@ -48,7 +51,16 @@ _LAUNCHERS = (
     ("mvapich", _comm_world("MV2", "MPIRUN_ID")),
     ("mvapich", _comm_world("MVP", "MPIRUN_ID")),
 )
-_BINDING_ASKED = ("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile")
+_BINDING_ASKED = (
+    *("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile"),
+    *("PRTE_MCA_hwloc_default_binding_policy", "PRTE_MCA_hwloc_default_cpu_list"),
+)
+_MCA_FILES = (
+    "~/.openmpi/mca-params.conf",
+    "~/.prte/mca-params.conf",
+    "/etc/openmpi/*.conf",
+    "{prefix}/etc/*mca-params*.conf",
+)
 
 
 def flavour_of(version_text: str) -> str | None:
@@ -72,15 +84,36 @@ def task(environ: Environ, scheduler_ids: list[str]) -> Task | None:
         world_size=None if is_size_unsaid else int(environ[names.world_size]),
         local_rank=int(environ[names.local_rank]),
         local_world_size=local_world_size,
-        key=" ".join([*(environ.get(name, "") for name in names.launch), *scheduler_ids]),
+        # A scheduler's id is a last resort: an mpirun that goes by ssh passes it to the first node only.
+        key=" ".join([environ[name] for name in names.launch if environ.get(name)] or scheduler_ids),
         shares_node=local_world_size > 1,
     )
 
 
-def is_pinned_by_default(environ: Environ) -> bool:
+def may_be_pinned(environ: Environ) -> bool:
     """Unless told otherwise, Open MPI binds a node's only task to one core, which all its ranks would then share."""
-    by_default = "OMPI_MCA_orte_bound_at_launch" in environ and not any(map(environ.get, _BINDING_ASKED))
-    return by_default and environ.get(_OPEN_MPI.local_world_size) == "1"
+    if environ.get(_OPEN_MPI.local_world_size) != "1" or any(map(environ.get, _BINDING_ASKED)):
+        return False
+    return "OMPI_MCA_orte_bound_at_launch" in environ or hides_its_binding(environ)
+
+
+def hides_its_binding(environ: Environ) -> bool:
+    """Open MPI 5 tells a task nothing of it, whether it was asked for or not."""
+    return bool(mpirun_host(environ))
+
+
+def has_chosen_interfaces(setting: str, environ: Environ, arguments: Sequence[str] = ()) -> bool:
+    """Whether the user or the site has set `setting`_if_include or _if_exclude, beside which Open MPI takes no other.
+
+    `setting` is a pattern, such as btl_tcp.
+    """
+    from glob import glob
+
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(which("mpirun", environ) or "/usr/bin/mpirun")))
+    paths = [path for pattern in _MCA_FILES for path in glob(os.path.expanduser(pattern.format(prefix=prefix)))]
+    paths += re.split("[:,]", environ.get("OMPI_MCA_mca_base_param_files", ""))
+    lines = [*environ, *arguments, *(line for path in paths for line in read(path, 1 << 20).splitlines())]
+    return any(re.match(rf"\s*(?:\w+_MCA_)?(?:{setting})_if_(?:in|ex)clude", line) for line in lines)
 
 
 def daemon_hosts(environ: Environ) -> list[str]:

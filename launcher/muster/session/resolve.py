@@ -7,7 +7,8 @@ from muster import backends, schedulers
 from muster.errors import MusterError
 from muster.job.launch import JOIN_TIMEOUT, Launch, Rendezvous, make_id
 from muster.job.spec import ONE_NODE, JobSpec
-from muster.schedulers import slurm
+from muster.schedulers import platforms, slurm
+from muster.schedulers.platforms import Place
 from muster.schedulers.ray import JOB_CONFIG
 from muster.session import by_hand, tasks
 from muster.session.mpi_use import wants_task_per_rank
@@ -42,6 +43,15 @@ def _choose(launch: Launch, environ: Mapping[str, str]) -> Launch:
     if launch.task_per_rank and not allows_tasks:
         raise MusterError(f"the {backend} backend cannot make MPI tasks. Use --backend mpi or slurm.")
     task = schedulers.this_task(environ) if allows_tasks else None
+    if backend == "auto" and (platform := _platform(spec, environ, only_certain=bool(task or slurm.hosts(environ)))):
+        name, place = platform
+        if joined := by_hand.on_platform(launch, name, place, environ):
+            return joined
+        if place.nnodes and place.nnodes.max > 1:
+            launch = launch.with_warning(
+                f"{name} shows {place.nnodes} nodes, but --nnodes is 1, so this node runs a job of its own."
+            )
+            return _on_this_host(launch, environ)
     # A single task is no job yet. It is how srun starts a container, in which muster may go on to start the nodes.
     if task and task.world_size != 1:
         if tasks.make_up_the_job(spec, task):
@@ -50,11 +60,21 @@ def _choose(launch: Launch, environ: Mapping[str, str]) -> Launch:
             launch = launch.with_warning(
                 "--nnodes is 1, so each task runs a job of its own. For one job, give the number of nodes."
             )
+    if task and task.world_size == 1 and not spec.resources.names_a_backend:
+        tasks.check_gpus(spec, task, environ)
     if spec.resources.names_a_backend:
         return _driven(launch, environ, backend)
     if backend == "local":
         return _on_this_host(launch, environ)
     return _choose_unasked(launch, environ, in_task=bool(task))
+
+
+def _platform(spec: JobSpec, environ: Mapping[str, str], only_certain: bool) -> tuple[str, Place] | None:
+    """Unless the user has said where to run, or a rank of ours has started us."""
+    has_other_hosts = spec.resources.hosts and not _names_only_this_host(spec)
+    if has_other_hosts or spec.ray.address or spec.rendezvous.rdzv_endpoint or schedulers.enclosing_job(environ):
+        return None
+    return platforms.find(environ, only_certain)
 
 
 def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -> Launch:
@@ -68,7 +88,10 @@ def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -
         launch = _on_this_host(launch, environ)
         return _alone_in_allocation(launch) if may_srun and asked.node_rank == 0 and most > 1 else launch
     if may_srun and not (asked.rdzv_endpoint and takes_every_node) and not spec.ray.address:
-        if slurm_nodes.issuperset(host.name for host in hosts) and which("srun", environ):
+        # Without srun, as in a container, a job that is to use this node alone needs none.
+        is_on_its_node = bool(slurm.node_name(environ)) and (len(slurm_nodes) == 1 or spec.resources.nnodes == ONE_NODE)
+        can_do_without = is_on_its_node or bool(hosts) or bool(asked.rdzv_endpoint)
+        if slurm_nodes.issuperset(host.name for host in hosts) and (which("srun", environ) or not can_do_without):
             return _driven(launch, environ, "slurm", f"this is Slurm job {slurm.job_id(environ)}")
     if asked.rdzv_endpoint:
         return _on_this_host(launch, environ)
@@ -79,7 +102,7 @@ def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -
         if spec.ranks.task_per_rank or (launch.task_per_rank and which("mpirun", environ)):
             return _driven(launch, environ, "mpi", "each rank is to be an MPI task")
         granted, source = ([], "") if hosts or slurm_nodes else schedulers.granted_hosts(environ)
-        if len(granted) > 1 and not in_rank:
+        if (len(granted) > 1 or (granted and schedulers.remarks(environ))) and not in_rank:
             return _driven(launch, environ, "mpi", f"{source} has several nodes")
     if hosts and (spec.launcher.ssh_args or not _names_only_this_host(spec)):
         return _driven(launch, environ, "ssh", "hosts were named")
@@ -99,7 +122,7 @@ def _on_this_host(launch: Launch, environ: Mapping[str, str]) -> Launch:
     spec, asked = launch.spec, launch.spec.rendezvous
     least, is_auto = (spec.resources.nnodes or ONE_NODE).min, spec.resources.backend == "auto"
     if asked.node_rank is not None or asked.rdzv_endpoint or (least > 1 and is_auto and spec.dialect.waits_as_node_0):
-        return by_hand.resolve(launch, environ)
+        return by_hand.resolve(launch, asked, spec.resources.nnodes, environ)
     if spec.resources.hosts and not _names_only_this_host(spec):
         raise MusterError("the local backend runs on this host only. Leave out the hosts, or the backend.")
     if least > 1:

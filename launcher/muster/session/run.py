@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +17,7 @@ from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome, Reason
 from muster.schedulers import mpi
-from muster.system import debug
+from muster.system import debug, files
 from muster.system.limits import allow_many_files
 from muster.system.secrets import Redactor
 
@@ -58,8 +58,8 @@ def run_job(
         return Result(outcome, frontend.verdict(outcome), frontend.results)
 
     allow_many_files()
-    if mpi.is_pinned_by_default(os.environ):
-        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    if mpi.may_be_pinned(os.environ):
+        _unpin(launch)
     with backend.allocate() if backend else nullcontext(launch) as allocated:
         result = asyncio.run(run(replace(allocated, terminals=terminals(stdout))))
     _requeue_if_asked(launch, result.outcome)
@@ -88,6 +88,27 @@ async def _run_driven(launch: Launch, backend: "Backend", frontend: Frontend) ->
     driver = Driver(launch, backend, frontend)
     await frontend.open(driver.request)
     return await driver.run()
+
+
+def _unpin(launch: Launch) -> None:
+    """Take the CPUs of mpirun's daemon."""
+    from muster.forkserver import tree
+
+    ours, ancestor = os.sched_getaffinity(0), os.getppid()
+    with suppress(OSError):
+        while _is_of_the_task(ancestor):
+            ancestor = tree.Process(ancestor).parent
+        if (wider := os.sched_getaffinity(ancestor)) > ours:
+            os.sched_setaffinity(0, wider)
+            if mpi.hides_its_binding(os.environ) and not (launch.rendezvous.node_rank or launch.spec.console.quiet):
+                say(
+                    "Open MPI had bound each node's ranks to the same few CPUs; they get all of the node's. See --bind."
+                )
+
+
+def _is_of_the_task(pid: int) -> bool:
+    """As a wrapper script is, and the daemon is not."""
+    return f"{mpi.FLAVOURS['openmpi'].variables.rank}=" in files.read(f"/proc/{pid}/environ", 1 << 22)
 
 
 def _announce(launch: Launch) -> None:

@@ -1,5 +1,6 @@
 """The rendezvous of a joined job for which srun or mpirun has started muster on each node, or for each rank."""
 
+import atexit
 import os
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 from muster import schedulers
 from muster.errors import MusterError
-from muster.job.launch import JOIN_TIMEOUT, Launch, LocalTask, Rendezvous, make_id
+from muster.job.launch import LONG_JOIN_TIMEOUT, Launch, LocalTask, Rendezvous, make_id
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.schedulers import mpi, slurm
 from muster.schedulers.base import Task
@@ -43,12 +44,18 @@ def resolve(launch: Launch, task: Task, environ: Mapping[str, str]) -> Launch:
             "the script uses MPI, where a task can be one rank only. Start a task for each rank, "
             "or leave out srun or mpirun and let muster start them."
         )
+    check_gpus(spec, task, environ)
+    if is_rank and task.local_rank == 0 and task.local_world_size < (gpus := slurm.gpus_on_node(environ) or 0):
+        launch = launch.with_warning(
+            f"{socket.gethostname()} has {gpus} GPUs, but only {task.local_world_size} tasks, each of which is a rank. "
+            "To use all, start one task on each node, or one for each GPU."
+        )
     key = f"{environ.get('MUSTER_TOKEN', '')} {task.key}"
     if task.local_world_size == size and (task.key.strip() or task.launcher != "mpich"):
         addresses = [address.loopback()]
     else:
         secret, addresses = _find_rank_0(launch, task, size, environ)
-        key += secret
+        key = f"{environ.get('MUSTER_TOKEN', '')} {secret}" if secret else key
     port = asked.master_port or (asked.rdzv_endpoint[1] if asked.rdzv_endpoint else None)
     rendezvous = Rendezvous(
         key=key,
@@ -59,7 +66,7 @@ def resolve(launch: Launch, task: Task, environ: Mapping[str, str]) -> Launch:
         ports=[port] if port else address.ports_for(key),
         names=task.nodes if len(task.nodes) == size else (),
         master_port=asked.master_port,
-        join_timeout=asked.join_timeout or JOIN_TIMEOUT,
+        join_timeout=asked.join_timeout or LONG_JOIN_TIMEOUT,
     )
     return replace(
         launch,
@@ -70,6 +77,15 @@ def resolve(launch: Launch, task: Task, environ: Mapping[str, str]) -> Launch:
         nproc_per_node=1 if is_rank else launch.nproc_per_node,
         local_task=LocalTask(task.local_rank, task.local_world_size) if is_rank else None,
     )
+
+
+def check_gpus(spec: JobSpec, task: Task, environ: Mapping[str, str]) -> None:
+    goes_by_gpus = spec.resources.nproc_per_node is None and spec.dialect.takes_every_node
+    if goes_by_gpus and task.launcher == "srun" and slurm.step_lacks_gpus(environ):
+        raise MusterError(
+            "the Slurm job has GPUs, but srun has given this step none. Leave out srun, or give it --gpus-per-node; "
+            "for a step without GPUs, give muster --nproc-per-node."
+        )
 
 
 def _count_nodes(spec: JobSpec, environ: Mapping[str, str]) -> int:
@@ -130,7 +146,16 @@ def _by_pmi(fd: int, rank: int, value: str) -> str:
         if rank == 0:
             ask(f"put kvsname={table} key=muster value={value}")
         ask("barrier_in")
+        atexit.register(_leave_pmi, fd)
         return ask(f"get kvsname={table} key=muster")["value"]
+
+
+def _leave_pmi(fd: int) -> None:
+    """Intel's Hydra takes a task that has spoken, and then ends without this, for one that has crashed."""
+    with suppress(OSError), socket.socket(fileno=fd) as link:  # it is closed already if the script has used MPI
+        link.settimeout(1)
+        link.sendall(b"cmd=finalize\n")
+        link.recv(1024)
 
 
 def _by_mpi4py(python: str, size: int, value: str) -> str | None:

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from muster.errors import MusterError
@@ -90,13 +90,13 @@ def gloo_interface(own_name: list[str], in_use: list[str]) -> str | None:
     return next((table[each] for each in in_use or candidates(own_name) if each in table), None)
 
 
-def open_mpi_interfaces(chosen: str | None) -> tuple[str, str] | None:
+def open_mpi_interfaces(chosen: str | None, also_excluded: Sequence[str] = ("lo",)) -> tuple[str, str] | None:
     """The setting that keeps Open MPI off docker0, which has the same address on every host and hangs it."""
     if chosen:
         return "if_include", chosen
     names = set(interfaces().values())
     bridges = sorted(filter(is_virtual, names))
-    return ("if_exclude", ",".join(["lo", *bridges])) if 0 < len(bridges) < len(names) else None
+    return ("if_exclude", ",".join([*also_excluded, *bridges])) if 0 < len(bridges) < len(names) else None
 
 
 def loopback() -> str:

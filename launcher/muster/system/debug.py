@@ -11,6 +11,7 @@ from muster.system.secrets import Redactor
 _PRIVATE = {
     "argv",
     "variables",
+    "secrets",
     "data",
     "summary",
     "traceback",

@@ -14,6 +14,8 @@ from muster.errors import MusterError
 
 NAMESPACE = "muster"  # a driver that names none gets a new one, and never sees an earlier job's group
 
+OLDEST = (2, 57)  # as in pyproject.toml. Before it, Ray's tables lack what muster reads
+
 _SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call made without a connection would start a cluster
     "RAY_BACKEND_LOG_LEVEL": "fatal",
@@ -30,9 +32,12 @@ def import_ray() -> None:
     """Ctrl-C has to wait: half imported, Ray would end with a traceback."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        import_module("ray")
+        version = import_module("ray").__version__
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if tuple(map(int, version.split(".")[:2])) < OLDEST:
+        needed = ".".join(map(str, OLDEST))
+        raise MusterError(f"muster needs Ray {needed} or later, and this is {version}. Upgrade it on every node.")
 
 
 def refusal(address: str) -> MusterError:

@@ -1,6 +1,5 @@
 """Ships the working folder, and has a Ray job run `muster run` in it."""
 
-import json
 import logging
 import math
 import os
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from muster.backends.queue import Queue
-from muster.backends.ray import address
+from muster.backends.ray import address, handover
 from muster.backends.ray.backend import refuse_a_driver
 from muster.backends.ray.connection import import_ray, refusal, require_ray
 from muster.errors import MusterError, say
@@ -42,18 +41,16 @@ class RayQueue(Queue):
         command = ["ray", "job", "submit", "--address", where, "--working-dir", spec.program.cwd]
         self.by_hand = f"{shlex.join(command)} -- {self._entry}"
         if spec.environment.env:
-            self.by_hand += f"\n# with these in its runtime environment: {' '.join(spec.environment.env)}"
+            self.by_hand += f"\n# with these handed over apart: {' '.join(spec.environment.env)}"
 
     def submit(self) -> str:
         spec = self._spec
-        variables = {
-            SUBMITTED: json.dumps(spec.environment.env).replace("$", "\\u0024"),  # Ray would expand each $
-            "RAY_JOB_STOP_WAIT_TIME_S": str(
-                math.ceil(spec.supervision.grace) + 5
-            ),  # `ray job stop` would kill after 3 s
-        }
+        # `ray job stop` would kill after 3 s.
+        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.supervision.grace) + 5)}
         runtime = {"working_dir": spec.program.cwd, "env_vars": variables}
         with _client(self._where) as client:
+            if spec.environment.env:
+                variables[SUBMITTED] = handover.upload(client._do_request, spec.environment.env)
             job: str = client.submit_job(
                 entrypoint=self._entry, submission_id=f"muster-{make_id()}", runtime_env=runtime
             )

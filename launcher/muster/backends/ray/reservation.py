@@ -1,5 +1,6 @@
 """The job's placement group: one bundle on each node."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from muster.backends.ray.bundles import Resources, describe, fit
 from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.job.spec import JobSpec
+from muster.schedulers.ray import SCHEDULER
 
 _REMINDER = 30
 
@@ -26,6 +28,7 @@ class Reservation:
             present, free, to_come = self._look()
             self.bundles = bundles.plan(spec, present, free, to_come or [])
             self._refuse_the_impossible(present, free, to_come)
+            self._refuse_to_wait_for_ourselves(to_come)
             try:
                 self.group = ray.util.placement_group(self.bundles, "STRICT_SPREAD", spec.name)
                 return
@@ -87,4 +90,23 @@ class Reservation:
                 "the job can never fit on this Ray cluster.\n"
                 + "".join(f"  {title:<14}{describe(nodes)}\n" for title, nodes in rows.items() if nodes)
                 + f"Lower --nnodes, --nproc-per-node or --cpus-per-node, or add nodes.{on_cpus}"
+            )
+
+    def _refuse_to_wait_for_ourselves(self, to_come: list[Resources] | None) -> None:
+        job = SCHEDULER.job_id(os.environ)
+        node_id, held = (job and tables.held_by_entrypoint(job)) or (b"", {})
+        options = [f"--entrypoint-num-{kind.lower()}s" for kind in ("GPU", "CPU") if held.get(kind)]
+        if not options:
+            return
+        left = [
+            {
+                name: amount - (held.get(name, 0) if node.node_id == node_id else 0)
+                for name, amount in node.resources_total.items()
+            }
+            for node in tables.live_nodes()
+        ]
+        if not fit(self.bundles, left + (to_come or [])):
+            raise MusterError(
+                f"this job's entrypoint holds resources that its ranks would wait for in vain. "
+                f"Leave out {' and '.join(options)}: muster reserves what the ranks need."
             )

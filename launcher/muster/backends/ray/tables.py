@@ -43,6 +43,14 @@ def task_attempts() -> list[Any]:
     return _rows("TaskEvents", _accessor().get_task_events())
 
 
+def held_by_entrypoint(job: str) -> tuple[bytes, dict[str, float]] | None:
+    """The node of a submitted job's entrypoint, and what --entrypoint-num-gpus and its like have reserved there."""
+    for actor in actors():
+        if actor.name == f"_ray_internal_job_actor_{job}" and actor.state == actor.ALIVE:
+            return actor.address.node_id, dict(actor.required_resources)
+    return None
+
+
 def free_resources() -> dict[bytes, dict[str, float]]:
     rows = _rows("AvailableResources", _accessor().get_all_available_resources())
     return {row.node_id: dict(row.resources_available) for row in rows}
@@ -52,9 +60,11 @@ def nodes_to_come(most: int) -> list[dict[str, float]] | None:
     """The resources of up to `most` nodes of each type that an autoscaler may add. None if it does not say."""
     from ray._private.state import state
 
-    if not (config := state.get_cluster_config()):  # only the second autoscaler publishes its limits
+    if not (config := state.get_cluster_config()):  # few autoscalers publish their limits
         status = json.loads(_gcs().internal_kv_get(b"__autoscaling_status", None) or "{}")
-        types = (status.get("autoscaler_report") or {}).get("active_nodes", ())
+        # The first autoscaler reports its types of node there. The second leaves them only on the nodes themselves.
+        types = [*(status.get("autoscaler_report") or {}).get("active_nodes", ())]
+        types += filter(None, (node.node_type_name or node.instance_id for node in live_nodes()))
         return [] if all(map(_MADE_UP_TYPE.fullmatch, types)) else None
     present = [node.node_type_name for node in live_nodes()]
     return [

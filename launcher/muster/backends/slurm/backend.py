@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,15 +15,19 @@ from muster.backends.mpi_library import library_flavour
 from muster.errors import MusterError
 from muster.job import devices
 from muster.job.hosts import Host, expand
-from muster.job.launch import Launch
+from muster.job.launch import Driven, Launch
+from muster.job.spec import JobSpec
 from muster.protocol.transport import Transport
 from muster.schedulers import slurm
 from muster.schedulers.mpi import FLAVOURS
+from muster.system.files import which
 from muster.words import fold
 
 if TYPE_CHECKING:
     from muster.frontend.driver import Connection, Driver
 
+_ALL_GPUS = "--gpu-bind=none"
+_MAX_PARTS = 128  # of a heterogeneous step
 _FIRST_WORD = 0.5  # what an agent wrote before it ended may come this long after srun's news of that
 
 
@@ -44,29 +48,38 @@ class Slurm(Backend):
         # Slurm numbers the tasks in the order of its own list.
         named = {host.name: host for host in spec.resources.hosts} or {name: Host(name) for name in granted}
         hosts = take(spec, [named[name] for name in granted if name in named], "the Slurm job")
-        gpus = slurm.gpus_on_node(environ)
+        if not which("srun", environ):
+            raise MusterError(
+                f"this Slurm job has {fold(granted)}, but there is no srun on PATH to reach them. Put srun in front "
+                "of the whole command, outside any container; or give --backend local to run on this host alone."
+            )
+        gpus = slurm.granted_gpus(environ) if allocation and not _has_gpu_options(spec) else None
         if launch.task_per_rank:
-            hosts = once_for_each_rank(launch, hosts, lambda host: gpus or granted[host.name].slots or 1)
+            here = slurm.gpus_on_node(environ)
+            hosts = once_for_each_rank(
+                launch, hosts, lambda host: (gpus or {}).get(host.name, here) or granted[host.name].slots or 1
+            )
             if len(set(Counter(host.name for host in hosts).values())) > 1:
                 raise MusterError("a task for each rank needs equal nodes here. Give --nproc-per-node.")
-        # srun passes on the whole environment.
-        driven = replace(from_here(environ), environ={}, exits_with_code=True, agent_per_rank=launch.task_per_rank)
-        # Slurm tells each node its devices. Ours count only if the user has narrowed them.
-        if gpus is not None and len(devices.granted(driven.devices)[1]) >= gpus:
-            driven = replace(driven, devices={})
-        launch = replace(cls.on_hosts(launch, hosts, driven, environ), signals_everyone=True)
-        if allocation or spec.rendezvous.join_timeout:
+        launch = replace(
+            cls.on_hosts(launch, hosts, _driven(launch, hosts, gpus, environ), environ), signals_everyone=True
+        )
+        has_image = _has_image(spec, environ)
+        if has_image:
+            launch = launch.with_warning("srun may first have to import the container's image; muster waits for that")
+        if spec.rendezvous.join_timeout or (allocation and not has_image):
             return launch
-        # srun itself waits in the queue, as deepspeed's does.
+        # srun itself waits, in the queue or for the image, and ends if it fails.
         return replace(launch, rendezvous=replace(launch.rendezvous, join_timeout=math.inf))
 
     def __init__(self, launch: Launch, environ: Mapping[str, str]) -> None:
         super().__init__(launch, environ)
-        self.mpi_plugin: str | None = "none"
-        if launch.task_per_rank:
-            self.mpi_plugin = slurm.mpi_plugin(environ)
-            if not self.mpi_plugin and (library := library_flavour(self.spec, environ)):
-                self.mpi_plugin = FLAVOURS[library].srun_plugin
+        self.mpi_plugin: str | None = None  # the site's holds, and ours is only a guess
+        if launch.task_per_rank and not slurm.mpi_plugin(environ) and (library := library_flavour(self.spec, environ)):
+            self.mpi_plugin = FLAVOURS[library].srun_plugin
+
+    def is_in_container(self) -> bool:
+        return _has_image(self.spec, self.environ)
 
     def describe(self) -> list[str]:
         return [shlex.join(self._srun())]
@@ -76,21 +89,21 @@ class Slurm(Backend):
         await driver.run_agents(range(len(self.launch.hosts)), self._srun(), env, _notice_ended_tasks)
 
     def _srun(self) -> list[str]:
-        # muster ends the step itself, after the grace. An overlapping step need not wait for the shell's.
-        common = ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--whole", "--cpu-bind=none"]
+        # muster ends the step itself, after the grace.
+        common = ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--whole", "--cpu-bind=none"]
         common.append(f"--job-name={self.spec.name}")
         if self.mpi_plugin:
             common.append(f"--mpi={self.mpi_plugin}")
         common += [*self.spec.launcher.launcher_args, *self.agent_command(slurm.RANK_VARIABLE)]
         names, components = [host.name for host in self.launch.hosts], slurm.components(self.environ)
-        if not components:
-            return ["srun", *self._shape_to_allocate(names), "--input=0", *common]
-        parts: list[str] = []
+        shapes = [] if components else [self._shape_to_allocate(names)]
         for index, component in enumerate(components):
             members = set(component)
-            if tasks := [name for name in names if name in members]:
-                shape = self._shape(tasks, component, index if len(components) > 1 else None)
-                parts += [":", *shape, "--input=none" if parts else "--input=0", *common]
+            tasks = [name for name in names if name in members]
+            shapes += self._shapes(tasks, component, index if len(components) > 1 else None) if tasks else []
+        parts: list[str] = []
+        for shape in shapes:
+            parts += [":", *shape, "--input=none" if parts else "--input=0", *common]
         return ["srun", *parts[1:]]
 
     def _shape_to_allocate(self, tasks: list[str]) -> list[str]:
@@ -101,20 +114,81 @@ class Slurm(Backend):
         shape += ["--distribution=arbitrary", f"--nodelist={','.join(tasks)}"]
         return shape if is_one_to_a_node else [*shape, "--overcommit"]
 
-    def _shape(self, tasks: list[str], component: list[str], het_group: int | None) -> list[str]:
-        nodes = list(dict.fromkeys(tasks))
-        shape = [f"--nodes={len(nodes)}", f"--ntasks={len(tasks)}"]
-        shape += [f"--ntasks-per-node={len(tasks) // len(nodes)}", "--distribution=block"]
-        if nodes != component:
-            shape.append(f"--nodelist={','.join(nodes)}")
-        # A step inherits --gpus-per-task, and a node's one task would get the GPUs of one task only.
-        if gpus := slurm.gpus_of_all_tasks(self.environ, het_group):
-            shape += [f"--gpus-per-node={gpus}", "--gpu-bind=none"]
-        if tasks != nodes:
-            shape.append("--overcommit")
-        if het_group is not None:
-            shape.append(f"--het-group={het_group}")
-        return shape
+    def _shapes(self, tasks: list[str], component: list[str], het_group: int | None) -> list[list[str]]:
+        """The parts of a step in which each of these nodes has all the job's GPUs there.
+
+        Left to itself, a step takes the GPUs of one task, or none. It should overlap, so as not to wait for the shell
+        of `srun --pty`; but if it does, Slurm hands out a total of GPUs wrongly, unless that is one node's.
+        """
+        assert self.launch.driven
+        granted, nodes = self.launch.driven.gpus, list(dict.fromkeys(tasks))
+        whole = _shape(tasks, component, het_group)
+        if granted is None or not granted.keys() >= set(component):
+            if (total := self.launch.driven.total_gpus) and het_group is None:
+                return [[*whole, f"--gpus={total}", _ALL_GPUS]]
+            return [[*whole, "--overlap"]]
+        counts = {granted[name] for name in component}
+        if counts == {0}:
+            return [[*whole, "--overlap"]]
+        if len(counts) == 1:
+            return [[*whole, "--overlap", f"--gpus-per-node={counts.pop()}", _ALL_GPUS]]
+        if het_group is not None or len(nodes) > _MAX_PARTS or tasks != nodes:
+            return [[*whole, f"--gpus={sum(granted[name] for name in nodes)}", _ALL_GPUS]]
+        return [
+            [
+                *_shape([name], component, None),
+                "--overlap",
+                *([f"--gpus={gpus}", _ALL_GPUS] if gpus else ["--gres=none"]),
+            ]
+            for name, gpus in zip(nodes, map(granted.__getitem__, nodes), strict=True)
+        ]
+
+
+def _shape(tasks: list[str], component: list[str], het_group: int | None) -> list[str]:
+    nodes = list(dict.fromkeys(tasks))
+    shape = [f"--nodes={len(nodes)}", f"--ntasks={len(tasks)}"]
+    shape += [f"--ntasks-per-node={len(tasks) // len(nodes)}", "--distribution=block"]
+    if nodes != component:
+        shape.append(f"--nodelist={','.join(nodes)}")
+    if tasks != nodes:
+        shape.append("--overcommit")
+    if het_group is not None:
+        shape.append(f"--het-group={het_group}")
+    return shape
+
+
+def _driven(launch: Launch, hosts: Sequence[Host], gpus: dict[str, int] | None, environ: Mapping[str, str]) -> Driven:
+    names = {host.name for host in hosts}
+    if gpus:
+        total = sum(gpus.get(name, 0) for name in names)
+    else:
+        is_whole_job = len(names) == len(slurm.hosts(environ)) and not _has_gpu_options(launch.spec)
+        total = (slurm.total_gpus(environ) or 0) if is_whole_job else 0
+    driven = replace(
+        from_here(environ),
+        environ={},  # srun passes on the whole environment
+        defaults=slurm.kept_from_srun(environ),
+        gpus=gpus,
+        total_gpus=total or None,
+        exits_with_code=True,
+        agent_per_rank=launch.task_per_rank,
+    )
+    # Slurm tells each node its devices. Ours count only if the user has narrowed them.
+    here = slurm.gpus_on_node(environ)
+    return (
+        replace(driven, devices={}) if here is not None and len(devices.granted(driven.devices)[1]) >= here else driven
+    )
+
+
+def _has_gpu_options(spec: JobSpec) -> bool:
+    """Then the user has said what the step is to get."""
+    return any(re.match(r"-G|--g(?:res|pus)|--tres-per", word) for word in spec.launcher.launcher_args)
+
+
+def _has_image(spec: JobSpec, environ: Mapping[str, str]) -> bool:
+    """Whether srun starts the tasks in a container, as pyxis makes it."""
+    named = any(re.match(r"--container(?:-image|-name)?(?:=|$)", word) for word in spec.launcher.launcher_args)
+    return named or "PYXIS_CONTAINER_IMAGE" in environ
 
 
 def _notice_ended_tasks(connection: Connection, line: str) -> None:

@@ -1,26 +1,22 @@
-"""Writes a batch script around `muster run`, submits it, and follows the job."""
+"""Writes a batch script around `muster run`, and submits it."""
 
-import itertools
 import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 from muster.backends.queue import Queue
-from muster.errors import MusterError, say
+from muster.backends.slurm import follow, sbatch_options
+from muster.errors import MusterError
+from muster.job import environment
 from muster.job.environment import SUBMITTED
 from muster.job.spec import JobSpec
 from muster.schedulers import slurm
-from muster.words import exit_status, signal_name
+from muster.words import signal_name
 
-_ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-_CONTROLLER_TIMEOUT = 3600
 _WARNING = 120  # seconds before the time limit at which --requeue-on's signal comes
 
 
@@ -30,51 +26,47 @@ class SlurmQueue(Queue):
     def __init__(self, spec: JobSpec, muster: list[str], options: list[str]) -> None:
         """`muster` is the command that starts muster, and `options` are those to give it again."""
         # sbatch's options go on its command line, where no quoting rule of its own applies. The last one wins.
-        self._command = ["sbatch", *_defaults(spec), *spec.launcher.sbatch, "--parsable"]
-        self._environ = {name: value for name, value in os.environ.items() if name != SUBMITTED}
+        given = sbatch_options.with_slurm_times(spec.launcher.sbatch)
+        given = [word for word in given if word != "-Q"]  # it would hide the job's id
+        self._command = ["sbatch", *_defaults(spec), *given, "--parsable"]
+        self._environ = slurm.for_sbatch(environment.without_enclosing_job(os.environ))
+        self._cluster_options: list[str] = []
         lines = ["#!/bin/sh"]
         if env := spec.environment.env:
             # Slurm shows a script to all who ask, and its command stands in `ps`.
             self._environ[SUBMITTED] = json.dumps(env)
-            self._command += _exporting(SUBMITTED, spec.launcher.sbatch)
+            self._command += _exporting(SUBMITTED, given)
             lines.append(f': "${{{SUBMITTED}:?it holds the values of --env, and sbatch did not pass it on}}"')
-        lines.append(
-            f"exec {shlex.join([*muster, 'run', '--backend', 'slurm', *options, '--', *spec.program.command])}"
-        )
-        self._script = "".join(f"{line}\n" for line in lines)
+        if spec.program.python != sys.executable:  # it may be the activated one, which the job need not inherit
+            options = ["--python", spec.program.python, *options]
+        run = [*muster, "run", "--backend", "slurm", *options, "--", *spec.program.command]
+        self._script = "".join(f"{line}\n" for line in [*lines, f"exec {shlex.join(run)}"])
         self.plan = {"command": self._command, "script": self._script, "variables": [*env]}
         self.by_hand = f"{shlex.join(self._command)} <<'END'\n{self._script}END"
         if env:
             self.by_hand += f"\n# with these in {SUBMITTED}, as a JSON object: {' '.join(env)}"
 
     def submit(self) -> str:
-        done = _run(self._command, os.fsencode(self._script), self._environ)
+        try:
+            done = subprocess.run(
+                self._command, input=os.fsencode(self._script), env=self._environ, capture_output=True
+            )
+        except OSError as error:
+            raise MusterError(f"cannot run sbatch: {error.strerror}. Submit from a login node.") from None
         if done.returncode:
             raise MusterError(f"sbatch refused:\n  {os.fsdecode(done.stderr).strip()}", code=1)
         sys.stderr.buffer.write(done.stderr)
-        return os.fsdecode(done.stdout).strip().rpartition("\n")[2].partition(";")[0]
+        job, _, cluster = os.fsdecode(done.stdout).strip().rpartition("\n")[2].partition(";")
+        if not (job or "--test-only" in self._command):
+            raise MusterError("sbatch did not print the job's id. See `squeue --me` before you submit again.", code=1)
+        self._cluster_options = ["-M", cluster] if cluster else []
+        return job
 
     def how_to_stop(self, job: str) -> str:
-        return f"scancel {job}"
+        return shlex.join(["scancel", *self._cluster_options, job])
 
     def follow(self, job: str) -> int:
-        offsets: dict[str, int] = {}
-        pause, was_pending = 0.1, False
-        while True:
-            facts = _facts_of(job)
-            state, deadline = facts["JobState"], time.monotonic() + pause
-            if state == "PENDING" and pause > 1 and not was_pending:
-                was_pending = True
-                say(f"job {job} is pending ({facts.get('Reason')})")
-            while time.monotonic() < deadline:
-                if state != "PENDING":
-                    _copy_output(job, facts, offsets)
-                if state in _ENDED.split():
-                    if not offsets and state == "FAILED":
-                        say(f"job {job} left no output at {facts.get('StdOut')}. Do the nodes have that folder?")
-                    return _exit_code(job, state, facts["ExitCode"])
-                time.sleep(0.1)
-            pause = min(pause * 1.2, 15)  # the controller serves the whole site
+        return follow.follow(job, self._cluster_options)
 
 
 def _defaults(spec: JobSpec) -> list[str]:
@@ -84,64 +76,35 @@ def _defaults(spec: JobSpec) -> list[str]:
         options.append("--nodes={}-{}".format(*resources.nnodes))
     if resources.hosts:
         options.append(f"--nodelist={','.join(host.name for host in resources.hosts)}")
-    # Without a word on CPUs, Slurm grants one to a node, for all its ranks.
-    cpus = resources.cpus_per_node or (resources.nproc_per_node if isinstance(resources.nproc_per_node, int) else None)
-    if cpus and not any(re.match(r"-[cn]|--(?:cpus|ntasks|mincpus|exclusive)", word) for word in spec.launcher.sbatch):
-        options += ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
+    options += _cpus(spec)
     if supervision.requeue_on:
         warning = f"--signal={signal_name(supervision.requeue_on)}@{max(_WARNING, round(supervision.grace) + 30)}"
         options += ["--requeue", "--open-mode=append", warning]
     return options
 
 
+def _cpus(spec: JobSpec) -> list[str]:
+    """Without a word on CPUs, Slurm grants one to each task, and so one to a node for all its ranks."""
+    resources, given = spec.resources, spec.launcher.sbatch
+
+    def has(pattern: str) -> bool:
+        return any(re.match(pattern, word) for word in given)
+
+    if has(r"-c|--(?:cpus|mincpus|exclusive)") or slurm.has_cpu_defaults(os.environ):
+        return []
+    cpus = resources.cpus_per_node or (resources.nproc_per_node if isinstance(resources.nproc_per_node, int) else None)
+    if cpus:
+        return [f"--mincpus={cpus}"] if has(r"-n|--n?tasks") else ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
+    gres = sbatch_options.value_of(["--gres", "--tres-per-task"], given) or ""
+    has_gpus = has(r"-G|--gpus") or "gpu" in gres or slurm.has_gpu_defaults(os.environ)
+    if has_gpus and not has("--ntasks-per-gpu") and not slurm.has_default_cpus_per_gpu(os.environ):
+        return ["--cpus-per-gpu=1"]
+    return []
+
+
 def _exporting(variable: str, options: Sequence[str]) -> list[str]:
     """The option that adds a variable to those that sbatch has been told to pass on, unless that is all."""
-    exported = os.environ.get(slurm.EXPORT_VARIABLE, "ALL")
-    for before, word in itertools.pairwise(["", *options]):
-        if before == "--export" or word.startswith("--export="):
-            exported = word.removeprefix("--export=")
+    exported = sbatch_options.value_of(["--export"], options) or os.environ.get(slurm.EXPORT_VARIABLE, "ALL")
     if "ALL" in exported.upper().split(","):
         return []
     return [f"--export={variable}" if exported.upper() in ("NONE", "NIL") else f"--export={exported},{variable}"]
-
-
-def _facts_of(job: str) -> dict[str, str]:
-    """A busy controller times out now and then, and one that restarts is away for minutes. The job runs on."""
-    pause, first_failure = 0.2, None
-    while (done := _run(["scontrol", "show", "job", job])).returncode:
-        complaint = os.fsdecode(done.stderr).strip()
-        is_forgotten = "Invalid job id" in complaint  # scontrol's exit code is the same for every error
-        if is_forgotten or (first_failure and time.monotonic() - first_failure > _CONTROLLER_TIMEOUT):
-            text = f"lost track of job {job}:\n  {complaint}\nSee `muster show {job}`, or `sacct -j {job}`."
-            raise MusterError(text, code=1)
-        if not first_failure:
-            first_failure = time.monotonic()
-            say(f"scontrol failed, and is asked again: {complaint}")
-        time.sleep(pause := min(pause * 2, 15))
-    return dict(re.findall(r"(\w+)=((?<=Std...=).*|\S*)", os.fsdecode(done.stdout))[::-1])
-
-
-def _copy_output(job: str, facts: dict[str, str], offsets: dict[str, int]) -> None:
-    for pattern, stream in {facts.get("StdErr", ""): sys.stderr, facts.get("StdOut", ""): sys.stdout}.items():
-        path = pattern.replace("%j", job).replace("%x", facts["JobName"])
-        with suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(offsets.get(path, 0) if offsets.get(path, 0) <= os.path.getsize(path) else 0)
-            shutil.copyfileobj(file, stream.buffer)
-            offsets[path] = file.tell()
-        stream.flush()
-
-
-def _exit_code(job: str, state: str, as_slurm_gives_it: str) -> int:
-    code, number = map(int, as_slurm_gives_it.split(":"))
-    if state not in ("COMPLETED", "FAILED"):
-        say(f"Slurm ended job {job}: {state}")
-    return code or exit_status(-number) or (0 if state == "COMPLETED" else 1)
-
-
-def _run(
-    command: list[str], script: bytes = b"", env: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[bytes]:
-    try:
-        return subprocess.run(command, input=script, env=env, capture_output=True)
-    except OSError as error:
-        raise MusterError(f"cannot run {command[0]}: {error.strerror}. Submit from a login node.") from None

@@ -27,12 +27,14 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
     return parser
 
 
-def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+def make_spec(given: argparse.Namespace, command: list[str], python: str | None = None) -> JobSpec:
+    """`python` is the interpreter where neither an option nor the profile names one, whichever is activated."""
     from muster.cli import settings
 
     if not command:
         raise MusterError("there is nothing to run. Name a script, as in `muster run train.py`.")
     said = settings.read(given)
+    said.values.setdefault("python", python)
     said.values["rdzv_id"] = said.values.get("name")  # the nodes of a joined job know each other by it
     return settings.make_spec(said, command, given.kind)
 

@@ -8,16 +8,11 @@ from dataclasses import replace
 
 from muster.agent.node_setup import check_script
 from muster.backends.queue import Queue
+from muster.backends.slurm import sbatch_options
 from muster.cli.commands import run
 from muster.cli.start import muster_command
 from muster.errors import MusterError
 
-# sbatch's options that take no value, or take one only after "=".
-_SBATCH_SWITCHES = (
-    "--contiguous --exclusive --get-user-env --hold --ignore-pbs --nice --no-kill --no-requeue --overcommit "
-    "--oversubscribe --parsable --propagate --reboot --requeue --spread-job --stepmgr --test-only "
-    "--use-min-nodes --verbose -H -O -Q -k -s -v"
-)
 # These have done their work when the job is queued. The values of --env go by another way.
 _USED_UP = ("--backend", "--wait", "--dry-run", "--json", "--env")
 
@@ -29,7 +24,7 @@ def main(argv: list[str]) -> int:
         "muster submit --backend slurm --nnodes 4 --time 2:00:00 --gpus-per-node 8 train.py",
     )
     parser.add_argument("--wait", action="store_true", help="follow the output, and exit with the job's code")
-    groups, command = parser.group(argv, _takes_value)
+    groups, command = parser.group(argv, sbatch_options.takes_value)
     ours = [group for group in groups if parser.action(group[0].partition("=")[0])]
     foreign = [group for group in groups if group not in ours]
     given = parser.parse_args([word for group in ours for word in group])
@@ -75,8 +70,3 @@ def main(argv: list[str]) -> int:
 
 def _without(groups: list[list[str]], *flags: str) -> list[str]:
     return [word for group in groups if group[0].partition("=")[0] not in flags for word in group]
-
-
-def _takes_value(option: str) -> bool:
-    is_whole = "=" in option or (not option.startswith("--") and len(option) > 2)
-    return not is_whole and option not in _SBATCH_SWITCHES.split()

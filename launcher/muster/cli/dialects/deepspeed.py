@@ -17,6 +17,7 @@ from muster.cli.layers import Settings
 from muster.cli.start import start
 from muster.errors import MusterError, say
 from muster.job.dialect import DEEPSPEED
+from muster.job.environment import expand
 from muster.job.spec import MAX_RANKS_PER_NODE, JobSpec, NodeRange
 from muster.system import address
 
@@ -91,7 +92,7 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     }
     said = settings.read(given, same_meaning)
     if "python" not in said.values:
-        said.values["python"] = python_of("deepspeed")
+        said.values["python"] = settings.default_python() or python_of("deepspeed")
     if given.bind_cores_to_rank:
         said.values["bind"] = f"cores:{given.bind_core_list}" if given.bind_core_list else "cores"
     _add_environment(said, given)
@@ -101,7 +102,9 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
         spec = replace(spec, logs=replace(spec.logs, stem=stem))
     spec, needs_launcher = _with_hosts(spec, given)
     if given.no_local_rank or (needs_launcher and given.launcher != "pdsh"):
-        spec = replace(spec, dialect=DEEPSPEED._replace(local_rank_flag=None))
+        spec = replace(spec, dialect=spec.dialect._replace(local_rank_flag=None))
+    if needs_launcher and given.launcher == "slurm":  # under the real one, each rank is a task
+        spec = replace(spec, dialect=spec.dialect._replace(ranks_are_tasks=True))
     return _with_launcher(spec, given) if needs_launcher else spec
 
 
@@ -160,9 +163,18 @@ def _add_environment(said: Settings, given: argparse.Namespace) -> None:
     paths = deepspeed_env.find(os.environ)
     if not paths and (named := os.environ.get("DS_ENV_FILE")):
         say(f"DS_ENV_FILE names {named}, which is neither at home nor here")
-    for path in paths:
-        for name, template in deepspeed_env.read(path).items():
+    templates = {name: (template, path) for path in paths for name, template in deepspeed_env.read(path).items()}
+    overruled: dict[str, list[str]] = {}
+    for name, (template, path) in templates.items():
+        # Tools write this file and leave it behind, so what is set for this launch wins, unless the line builds on it.
+        if name in os.environ and f"${{{name}}}" not in template.replace("$$", ""):
+            if name not in said.env and os.environ[name] != expand(template, os.environ):
+                overruled.setdefault(path, []).append(name)
+            said.put_template(name, deepspeed_env.literal(os.environ[name]), "the environment")
+        else:
             said.put_template(name, template, path)
+    for path, names in overruled.items():
+        say(f"the environment overrules {path} for {', '.join(names)}")
 
 
 @contextmanager

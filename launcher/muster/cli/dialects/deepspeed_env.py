@@ -26,7 +26,9 @@ def read(path: str) -> dict[str, str]:
                 raise MusterError("this is no setting. Write NAME=VALUE, or put # before it.")
             name, gap = match[1], match[2]
             value = os.fsdecode(match[3].encode())  # the same bytes in any locale
-            template = "" if gap and value.startswith("#") else _template(value)
+            template = (
+                "" if gap and value.startswith("#") else _template(value, is_exported=bool(re.match(r"export\s", line)))
+            )
         except MusterError as error:
             raise MusterError(f"{path}, line {number}: {error}") from None
         # As in a shell, a line builds on those before it.
@@ -39,7 +41,7 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _template(value: str) -> str:
+def _template(value: str, is_exported: bool) -> str:
     """Quotes and comments are a shell's, but spaces, brackets, an apostrophe and JSON need no quoting."""
     is_json, is_quoted = value.startswith(("{", "[")), value.startswith(("'", '"'))
     pieces = []
@@ -48,7 +50,8 @@ def _template(value: str) -> str:
         verbatim, quoted, comment, bare = match.groups()
         if bare == '"' or (bare == "'" and is_quoted):
             raise MusterError("a quote is not closed. Close it on the same line.")
-        if bare and bare.endswith(";") and re.match(r"\s*(?:export\s+\w+|\w+=)", value[match.end() :]):
+        ends_a_setting = bare and (bare.endswith(";") or (is_exported and bare.isspace() and not is_json))
+        if ends_a_setting and re.match(r"\s*(?:export\s+\w+|\w+=)", value[match.end() :]):
             raise MusterError("this may be two settings. Give each a line, or put the value in quotes.")
         if verbatim is not None:
             pieces.append(literal(verbatim))

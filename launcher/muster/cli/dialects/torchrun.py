@@ -47,7 +47,9 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     if not any(host.slots for host in said.values.get("hosts", ())):
         said.values.setdefault("nproc_per_node", 1)
     if "python" not in said.values:
-        said.values["python"] = (not given.run_path and os.environ.get("PYTHON_EXEC")) or python_of("torchrun")
+        said.values["python"] = (
+            (not given.run_path and os.environ.get("PYTHON_EXEC")) or settings.default_python() or python_of("torchrun")
+        )
     spec = settings.make_spec(said, command, "script" if given.run_path else kind_of(given), TORCHRUN)
     nnodes, rendezvous = _rendezvous(spec, given)
     return replace(
@@ -119,6 +121,7 @@ def _rendezvous(spec: JobSpec, given: argparse.Namespace) -> tuple[NodeRange | N
         asked,
         rdzv_endpoint=_read("--rdzv-endpoint", values.endpoint, endpoint or "localhost"),
         local_addr=given.local_addr,
+        node_order=given.node_rank,
         is_host=_read("--rdzv-conf is_host", _truth, is_host) if is_host else None,
     )
 
