@@ -45,7 +45,7 @@ LIBRARIES = {
     "tqdm/__init__.py": MODULE + "SAW.append([name for name in os.environ if name.startswith('TQDM_')])",
     "torch/__init__.py": MODULE + NATIVE + "import numpy, tqdm, random\ndefault_generator = random\ndef load(): pass\nSAW.append(tqdm.SAW)",
     "torch/_dynamo.py": MODULE + "from torch import load\nSAW.append(load.__name__)\nwarnings.warn('old', DeprecationWarning)",
-    "hub/__init__.py": MODULE + "print('hub says hello')",
+    "hub/__init__.py": MODULE + "print('hub says hello')\nif not (log := logging.getLogger('hub')).handlers: log.addHandler(logging.StreamHandler())",
     "transformers/__init__.py": MODULE + "import hub, tqdm\nSAW.append(hub.SAW)" + LAZY,
     "transformers/trainer.py": MODULE + "import torch._dynamo\nSAW.append(torch._dynamo.SAW)\nclass Trainer: pass",
 }  # fmt: skip
@@ -70,6 +70,7 @@ SETTINGS = [
     "import os, sys; sys.stderr = open(os.environ['HERE'] + '/written/stderr', 'a', 1)",
     "import os, importlib; open(os.environ['HERE'] + '/site-packages/optional.py', 'w').close(); importlib.invalidate_caches()",
     "import logging; logging.getLogger('hub').setLevel(logging.ERROR)",
+    "import logging, sys; logging.getLogger('hub').addHandler(logging.StreamHandler(sys.stdout))",
     "import logging, sys; logging.basicConfig(stream=sys.stdout)",
     "import logging.config; logging.config.dictConfig({'version': 1})",
     "import warnings; warnings.simplefilter('always', DeprecationWarning)",

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 # What an import may depend on, besides single variables.
 RANDOM_DRAW, AFFINITY, VARIABLES = "a random draw", "the CPU affinity", "the variables"
 TERMINAL, TEMPORARY_FOLDER = "the terminal", "the temporary folder"
+_ALL = "all that it reads"
 RENEWALS: dict[str, Callable[[Any], object]] = {}
 _COVERED: dict[str, tuple[str, ...]] = {}
 
 
 def is_renewed(module: str, read: str) -> bool:
     """Whether all that the module makes of this variable or answer is renewed."""
-    return read in _COVERED.get(module, ())
+    return not {read, _ALL}.isdisjoint(_COVERED.get(module, ()))
 
 
 def _renews(*modules: str, covers: tuple[str, ...] = ()) -> Callable[[Callable[[Any], None]], None]:
@@ -92,7 +93,7 @@ def _terminal_width(helpers: Any) -> None:
     helpers.TERMINAL_WIDTH = helpers.shutil.get_terminal_size().columns
 
 
-@_renews("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero", covers=("RANK", "LOCAL_RANK"))
+@_renews("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero", covers=(_ALL,))
 def _lightning_rank(rank_zero: Any) -> None:
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from . import store
 from .hooks import caller
+from .packages import PINNED
 from .renewals import RANDOM_DRAW, TEMPORARY_FOLDER
 
 TYPE_CHECKING = False
@@ -70,6 +71,7 @@ def _watch_logging(recorder: Recorder, logging: Any) -> None:
     existing = dict(manager.loggerDict)
     # Preloaded modules hold these, so each is the one that comes into being when a rank first asks for its name.
     spare: dict[str, Any] = {}
+    added: list[Any] = []  # the handlers and filters of preloaded modules
 
     def get_logger(name: str) -> Any:
         logger = plain_get(name)
@@ -95,9 +97,15 @@ def _watch_logging(recorder: Recorder, logging: Any) -> None:
         if name == "level":
             manager._clear_cache()
 
+    def has_others(logger: Any, attribute: str) -> bool:
+        return any(item not in added for item in getattr(logger, attribute))
+
     def journaled(method: Any, attribute: str) -> Any:
         def call(logger: Any, item: Any) -> None:
             items = getattr(logger, attribute)
+            added.append(item)
+            if recorder.current.package not in PINNED:  # a library may add its own only if there is none
+                recorder.observe(f"the {attribute} of the logger {logger.name}", partial(has_others, logger, attribute))
             recorder.effect(partial(method, logger, item), partial(items.__setitem__, slice(None), list(items)))
             method(logger, item)
 
