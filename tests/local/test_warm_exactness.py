@@ -411,7 +411,7 @@ def test_bound_ranks_stay_warm_and_have_the_threads_of_a_process_that_started_bo
     numpy.ones((300, 300)) @ numpy.ones((300, 300)), torch.ones(1 << 20).sin()
     print(os.sched_getaffinity(0), torch.get_num_threads(), torch._inductor.config.decide_compile_threads(), len(os.listdir("/proc/self/task")))
     """
-    options, env = ["--bind", how, "--nproc-per-node", 2], {"OMP_NUM_THREADS": None if how == "cores" else ""}
+    options, env = ["--bind", how, "--nproc-per-node", 2], {"OMP_NUM_THREADS": None}
     warm, cold = (run(desk, script, *options, *more, env=env) for more in ([], ["--cold"]))
     assert warm.lines == cold.lines and len(set(warm.lines)) == 2 and not notes(warm)
     assert warm.err.count("preloaded: True") == 2

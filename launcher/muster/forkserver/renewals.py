@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # What an import may depend on, besides single variables.
 RANDOM_DRAW, AFFINITY, VARIABLES = "a random draw", "the CPU affinity", "the variables"
-TERMINAL, TEMPORARY_FOLDER = "the terminal", "the temporary folder"
+TERMINAL, TEMPORARY_FOLDER, LOGGER = "the terminal", "the temporary folder", "the logger"
 _ALL = "all that it reads"
 RENEWALS: dict[str, Callable[[Any], object]] = {}
 _COVERED: dict[str, tuple[str, ...]] = {}

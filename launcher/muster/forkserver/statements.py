@@ -18,7 +18,7 @@ _PLAIN = (
     *("time.", "datetime.", "json.", "math.", "re.", "random.", "argparse.", "pathlib.", "typing.", "__future__."),
     *("collections.", "dataclasses.", "enum.", "functools.", "itertools.", "abc.", "atexit.register"),
     *("warnings.filterwarnings", "warnings.simplefilter", "logging.getLogger", "logging.basicConfig", "logging.info"),
-    *("logging.StreamHandler", "logging.Formatter", "logging.DEBUG", "logging.INFO", "logging.WARN", "logging.ERROR"),
+    *("logging.DEBUG", "logging.INFO", "logging.WARN", "logging.ERROR"),
 )
 _NOT_PLAIN = {"exec", "eval", "compile", "getattr", "setattr", "delattr", "vars", "globals", "locals", "__import__"}
 _NOT_PLAIN |= {"__builtins__", "breakpoint", "help"}
@@ -136,7 +136,14 @@ class Names:
     def _is_plain_reference(self, node: ast.expr) -> bool:
         root = node
         while isinstance(root, ast.Attribute):
-            if root.attr.startswith("_") or root.attr in ("os", "sys"):
+            if root.attr.startswith("_") or root.attr in (
+                "os",
+                "sys",
+                "addHandler",
+                "addFilter",
+                "handlers",
+                "filters",
+            ):
                 return False
             root = root.value
         if not isinstance(root, ast.Name):

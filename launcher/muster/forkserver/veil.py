@@ -22,7 +22,7 @@ from .checks import Checks
 from .discard import Discarder
 from .journal import Entry, Journal
 from .probation import Probation
-from .renewals import RENEWALS, TEMPORARY_FOLDER, VARIABLES
+from .renewals import LOGGER, RENEWALS, TEMPORARY_FOLDER, VARIABLES
 from .search_path import forget_listings
 
 TYPE_CHECKING = False
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 # With one of these, OpenMP works out as it loads which CPU each of its threads is to run on.
 _THREAD_PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_FOLLOW_VARIABLES = (TEMPORARY_FOLDER, VARIABLES)
+# Code that the scan vouches for changes these only by edits that the server makes too.
+_FORESEEN = (TEMPORARY_FOLDER, VARIABLES, LOGGER)
 
 
 class _Reentered(BaseException):
@@ -60,7 +61,7 @@ class Veil:
         # What torch and numpy bring is one group with them. The rest of each package can be dropped by itself.
         self.pinned = [Batch(root, journal.entries, self.hidden) for root in self._pinned_roots()]
         answers = {what for batch in self.pinned for entry in batch.readers for what in entry.answers}
-        if any(not what.startswith(_FOLLOW_VARIABLES) for what in answers):  # plain code may change these too
+        if any(not what.startswith(_FORESEEN) for what in answers):
             self.plain_steps = 0
         for name in self.hidden.difference(*(batch.entries for batch in self.pinned)):
             journal.entries[name].group += ", the rest"

@@ -9,8 +9,7 @@ from functools import partial
 
 from . import store
 from .hooks import caller
-from .packages import PINNED
-from .renewals import RANDOM_DRAW, TEMPORARY_FOLDER
+from .renewals import LOGGER, RANDOM_DRAW, TEMPORARY_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,8 +103,8 @@ def _watch_logging(recorder: Recorder, logging: Any) -> None:
         def call(logger: Any, item: Any) -> None:
             items = getattr(logger, attribute)
             added.append(item)
-            if recorder.current.package not in PINNED:  # a library may add its own only if there is none
-                recorder.observe(f"the {attribute} of the logger {logger.name}", partial(has_others, logger, attribute))
+            # A library may add its own only if there is none.
+            recorder.observe(f"{LOGGER} {logger.name}'s {attribute}", partial(has_others, logger, attribute))
             recorder.effect(partial(method, logger, item), partial(items.__setitem__, slice(None), list(items)))
             method(logger, item)
 
