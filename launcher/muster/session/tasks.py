@@ -18,6 +18,19 @@ from muster.system import address
 
 _MAX_GUESSES = 4  # of hosts where rank 0 may be
 _BROADCAST = "from mpi4py import MPI; world = MPI.COMM_WORLD; print(world.size, world.bcast(input()))"
+# Through mpirun's daemons, since Open MPI's own messages hang on hosts that all have a docker0 with one address.
+_PUBLISH = """
+import time
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank == 0:
+    MPI.Publish_name("muster", input())
+for _ in range(600):
+    try:
+        print(MPI.COMM_WORLD.size, MPI.Lookup_name("muster"))
+        break
+    except MPI.Exception:
+        time.sleep(0.05)
+"""
 
 
 def make_up_the_job(spec: JobSpec, task: Task) -> bool:
@@ -111,7 +124,7 @@ def _find_rank_0(launch: Launch, task: Task, size: int, environ: Mapping[str, st
     if known := named or _known_hosts(spec, task, environ):
         return "", known
     # This spends the task's one MPI_Init.
-    if not launch.task_per_rank and (heard := _by_mpi4py(spec.program.python, size, announcement())):
+    if not launch.task_per_rank and (heard := _by_mpi4py(spec, task, size, announcement())):
         secret, *found = heard.split(",")
         return secret, found
     if host := mpi.mpirun_host(environ):
@@ -158,11 +171,12 @@ def _leave_pmi(fd: int) -> None:
         link.recv(1024)
 
 
-def _by_mpi4py(python: str, size: int, value: str) -> str | None:
+def _by_mpi4py(spec: JobSpec, task: Task, size: int, value: str) -> str | None:
     """In a throwaway child, since a broken mpi4py may well crash. The value goes by stdin, unseen in `ps`."""
     with suppress(OSError, subprocess.SubprocessError):
-        command = [python, "-c", _BROADCAST]
-        said = subprocess.run(command, input=value, capture_output=True, text=True, close_fds=False, timeout=60)
+        command = [spec.program.python, "-c", _PUBLISH if task.launcher == "openmpi" else _BROADCAST]
+        timeout = spec.rendezvous.join_timeout or LONG_JOIN_TIMEOUT  # MPI_Init waits for the last node
+        said = subprocess.run(command, input=value, capture_output=True, text=True, close_fds=False, timeout=timeout)
         if said.stdout.split()[-2:-1] == [str(size)]:
             return said.stdout.split()[-1]
     return None
