@@ -4,7 +4,8 @@ import itertools
 import sys
 import textwrap
 
-from muster.cli.dialects import deepspeed_env
+from muster.cli.commands import run
+from muster.cli.dialects import deepspeed, deepspeed_env, torchrun, torchrun_options
 from muster.forkserver.scratch import memory_file
 from muster.job import environment
 
@@ -107,6 +108,16 @@ if dist.get_rank() == 2:
 dist.barrier(group)
 dist.destroy_process_group()
 """
+
+
+def spec_of(line):
+    command, *argv = [*line.split(), "train.py"]
+    if command == "torchrun":
+        _, given, script = torchrun_options.parse(argv)
+        return torchrun.make_spec(given, script)
+    if command == "deepspeed":
+        return deepspeed.make_spec(*deepspeed.parse(argv)[1:])
+    return run.make_spec(*run.make_parser().split(argv))
 
 
 def variables(content, **environ):

@@ -186,3 +186,9 @@ def test_requeueing_the_last_task_of_an_array_leaves_the_others(desk, login):
     login.sh(f"scancel --signal=USR1 {job.id}_3")
     until(lambda: "PD" in login.sh("squeue -ho %t"), lambda: job.log)
     assert sorted(login.sh("squeue -rho %K:%t").split()) == ["1:R", "2:R", "3:PD"]
+
+
+@pytest.mark.slow
+def test_tasks_wait_for_a_node_that_comes_over_a_minute_late(sh):
+    job = sh("srun -N2 bash -c 'sleep $((SLURM_NODEID * 70)); muster torchrun --nnodes 2 r.py'")
+    assert job.wait(0).layout == ["node1:0", "node2:0"]

@@ -217,3 +217,14 @@ def test_clean_spares_what_has_only_inherited_the_id_of_an_ended_job(desk):
     assert desk.run("clean").out.count("removed process") == 1
     stray.wait(-9)
     assert (second.code, batch_job.code) == (None, None)
+
+
+@pytest.mark.parametrize("setting", ['[env]\nHF_TOKEN = "hf_${MINE}"', 'setup = ["export HF_TOKEN=hf_$MINE"]'])
+@pytest.mark.parametrize("how", [[], ["--cold"]])
+def test_a_secret_that_a_profile_makes_on_the_node_is_kept_out_of_the_record(desk, setting, how):
+    desk.write("muster.toml", setting)
+    desk.write("t.py", "import os; print(token := os.environ['HF_TOKEN'], os.environ['MAX_TOKENS']); exit(token)")
+    env = {"MINE": "abcdefghij", "MAX_TOKENS": "10000000", "MUSTER_DEBUG": "1"}
+    assert desk.run("run", *how, "t.py", env=env, code=1).out == "hf_abcdefghij 10000000\n"
+    assert desk.run("logs").out == "[secret] 10000000\n"
+    assert not [path for path in (desk.folder / ".state").rglob("*.*") if b"abcdefghij" in path.read_bytes()]

@@ -169,3 +169,11 @@ def test_the_plan_sees_the_first_folder_of_pythonpath_however_muster_is_started(
     for muster in ([MUSTER], [sys.executable, "-m", "muster"]):
         plan = desk.spawn(*muster, *line, env={"PYTHONPATH": str(desk.folder / "lib")}).wait(0)
         assert "torch" in json.loads(plan.out)["preload"]
+
+
+def test_a_lightning_script_whose_devices_do_not_fit_is_told_what_to_pass(desk):
+    desk.write(
+        "f.py", "from lightning.fabric import Fabric\nFabric(accelerator='cpu', devices=4, num_nodes=2).launch()"
+    )
+    verdict = desk.run("run", "--nproc-per-node", 2, "f.py", code=1).verdict
+    assert "devices=2, num_nodes=1" in verdict.splitlines()[-1]

@@ -4,9 +4,10 @@ import dataclasses
 import pickle
 
 import pytest
+from programs import spec_of
 
 from muster.cli.commands import run
-from muster.cli.dialects import deepspeed, torchrun, torchrun_options
+from muster.cli.dialects import deepspeed, torchrun_options
 from muster.errors import MusterError
 from muster.job import variables
 from muster.job.dialect import DEEPSPEED, RUN, TORCHRUN, Dialect
@@ -22,16 +23,6 @@ TASK_3_OF_4 = {
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": "2" if "SIZE" in name else "1" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 }
-
-
-def spec_of(line):
-    command, *argv = [*line.split(), "train.py"]
-    if command == "torchrun":
-        _, given, script = torchrun_options.parse(argv)
-        return torchrun.make_spec(given, script)
-    if command == "deepspeed":
-        return deepspeed.make_spec(*deepspeed.parse(argv)[1:])
-    return run.make_spec(*run.make_parser().split(argv))
 
 
 @pytest.fixture
