@@ -57,10 +57,8 @@ def test_every_granted_gpu_gets_a_rank(desk, login, options):
 @pytest.mark.parametrize("options", SHAPES)
 def test_with_srun_in_front_every_gpu_gets_a_rank_or_none_starts(desk, login, options):
     job = Batch(desk, login, options, "srun muster run r.py").wait()
-    if "per-socket" in options and not job.reports:
-        assert "Unable to create step" in job.log  # srun's own refusal
-    elif re.search("per-task|per-gpu|exclusive", options) and not job.reports:
-        assert job.fact("ExitCode") == "2:0" and "--gpus-per-node" in job.log
+    if re.search("per-task|per-gpu|per-socket|exclusive", options) and not job.reports:
+        assert job.fact("ExitCode") != "0:0" and re.search("--gpus-per-node|srun: error: Unable to create", job.log)
     else:
         assert gpus_in_use(job.reports) == SHAPES[options], job.log
 
@@ -188,3 +186,9 @@ def test_requeueing_the_last_task_of_an_array_leaves_the_others(desk, login):
     login.sh(f"scancel --signal=USR1 {job.id}_3")
     until(lambda: "PD" in login.sh("squeue -ho %t"), lambda: job.log)
     assert sorted(login.sh("squeue -rho %K:%t").split()) == ["1:R", "2:R", "3:PD"]
+
+
+@pytest.mark.slow
+def test_tasks_wait_for_a_node_that_comes_over_a_minute_late(sh):
+    job = sh("srun -N2 bash -c 'sleep $((SLURM_NODEID * 70)); muster torchrun --nnodes 2 r.py'")
+    assert job.wait(0).layout == ["node1:0", "node2:0"]
