@@ -6,6 +6,7 @@ import os
 import zlib
 from contextlib import suppress
 
+from muster import __version__
 from muster.forkserver.search_path import changed_at
 from muster.system import files
 from muster.system.folders import answers, cache_home
@@ -19,7 +20,7 @@ class PreloadDenylist:
     """The imports that one script must make for itself. Those that will surely fail again are kept in the cache."""
 
     def __init__(self, python: str, dialect: str, script: str) -> None:
-        job = os.fsencode("\0".join([python, dialect, script]))
+        job = os.fsencode("\0".join([__version__, python, dialect, script]))  # another version rejects other things
         self._path = os.path.join(_folder(), f"{zlib.crc32(job):08x}.json")
         self._saved: dict[str, tuple[str, dict[str, int]]] = {}
         if answers(_folder()):
