@@ -127,8 +127,8 @@ def test_slurm(reader):
 
 
 def test_when_a_job_hangs_or_dies(reader):
-    (ps, show, logs, stacks, stop), watched = blocks("docs/troubleshooting.md")
-    assert reader.each(watched) == [1]
+    (ps, show, logs, stacks, stop), watched, (traced, trace) = blocks("docs/troubleshooting.md")
+    assert reader.each([*watched, traced]) == [1, 1] and reader.type(trace).wait(0).out
     job = reader.type("muster run --hosts node[1-4] train.py --long").wait_for("training", 4)
     following = reader.type(logs).wait_for("training")
     for line, words in ((ps, "running"), (show, "4 ranks on node[1-4]"), (stacks, "ranks 0-3"), (stop, "code 143")):

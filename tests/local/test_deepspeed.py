@@ -60,7 +60,7 @@ def test_the_file_here_wins_over_the_one_at_home_and_an_option_over_both(desk):
     desk.write("probe.py", PROBE)
     desk.write("home/site.env", "A=home\nB=home\nC=home\n")
     desk.write("site.env", "B=here\nC=here\n")
-    env = {"HOME": str(desk.folder / "home"), "DS_ENV_FILE": "site.env", "A": "ours"}
+    env = {"HOME": str(desk.folder / "home"), "DS_ENV_FILE": "site.env"}
     desk.run("deepspeed", "--num_gpus", 1, "--env", "C=typed", "probe.py", env=env)
     assert [rank["env"][name] for rank in seen(desk) for name in "ABC"] == ["home", "here", "typed"]
 

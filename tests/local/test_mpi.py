@@ -10,7 +10,7 @@ import pytest
 @pytest.mark.parametrize(
     ("version", "words"),
     [
-        ("Intel(R) MPI Library for Linux* OS, Version 2021.15", "-hosts a:1,b:1 -genvall"),
+        ("Intel(R) MPI Library for Linux* OS, Version 2021.15", "-hosts a,b -ppn 1 -genvall"),
         ("mpiexec version 1.2.12", "--hosts a,b --ppn 1 --cpu-bind none"),
     ],
 )

@@ -92,7 +92,7 @@ def _indexed_job(environ: Environ) -> Place | None:
 
 
 PLATFORMS = (
-    Platform("PET_NNODES", _kubeflow, is_certain=False),
+    Platform("Kubeflow (PET_*)", _kubeflow, is_certain=False),
     Platform("SkyPilot", _skypilot),
     Platform("SageMaker", _sagemaker),
     Platform("Flux", _flux),
@@ -112,7 +112,7 @@ def find(environ: Environ, only_certain: bool) -> tuple[str, Place] | None:
                 return platform.name, place
         except (ValueError, KeyError, IndexError, AttributeError) as error:
             raise MusterError(
-                f"cannot read the variables of {platform.name}: {error!r}. "
+                f"cannot read the variables of {platform.name}: {error}. "
                 "Correct them, or give --backend local to run on this host alone."
             ) from None
     return None

@@ -74,7 +74,12 @@ def _platform(spec: JobSpec, environ: Mapping[str, str], only_certain: bool) -> 
     has_other_hosts = spec.resources.hosts and not _names_only_this_host(spec)
     if has_other_hosts or spec.ray.address or spec.rendezvous.rdzv_endpoint or schedulers.enclosing_job(environ):
         return None
-    return platforms.find(environ, only_certain)
+    try:
+        return platforms.find(environ, only_certain)
+    except MusterError:
+        if spec.resources.nnodes == ONE_NODE:  # then nothing depends on what it says
+            return None
+        raise
 
 
 def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -> Launch:
