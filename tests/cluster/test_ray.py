@@ -249,6 +249,8 @@ def test_a_request_that_can_never_fit_is_refused_unless_the_cluster_can_grow(hea
     ],
 )
 def test_a_wrong_address_or_token_is_explained(head, command, env, words):
+    if "RAY_AUTH_TOKEN" in env and "PYTHONPATH" in head.cluster.env:
+        pytest.skip("the oldest Ray asks for no token unless told to")
     job = head.run(*command, "report.py", env=env, code=2)
     assert words in job.verdict
     assert all(line.startswith("muster: ") for line in job.err.splitlines())
@@ -473,7 +475,7 @@ def without_ray(cluster, name, number, options=""):
         yield
     finally:
         host.sh(
-            f"env -i HOME=$HOME PATH={BIN}:/usr/bin:/bin RAY_USAGE_STATS_ENABLED=0 ray start --address={HEAD} "
+            f"env -i HOME=$HOME PYTHONPATH=$PYTHONPATH PATH={BIN}:/usr/bin:/bin RAY_USAGE_STATS_ENABLED=0 ray start --address={HEAD} "
             f"--node-ip-address=10.77.0.{name[-1]} --num-cpus=4 --num-gpus=2 --object-store-memory=100000000 "
             f"{options} >/dev/null 2>&1"
         )

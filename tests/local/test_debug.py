@@ -7,7 +7,8 @@ from peers import free_port
 LEAKY = """
 import os, sys
 print(len(sys.stdin.read()))
-raise SystemExit(os.environ["HF_TOKEN"])
+if os.environ["RANK"] == "0":
+    raise SystemExit(os.environ["HF_TOKEN"])
 """
 
 

@@ -64,7 +64,6 @@ class Server:
         self.stopping = False
         self.swept_at: float | None = None
         self.lease: float | None = None
-        self.held: list[int] = []
 
     def prepare(self) -> None:
         config = self.config
@@ -132,7 +131,7 @@ class Server:
                 signal.set_wakeup_fd(-1)
                 for number, handler in handlers.items():
                     signal.signal(number, handler or signal.SIG_DFL)
-                for fd in (wakeups, waker, self.link.detach(), *self.held):
+                for fd in (wakeups, waker, self.link.detach()):
                     os.close(fd)
                 return fork
             self.reap()
@@ -157,10 +156,6 @@ class Server:
                 self.kill()
             case wire.Lease(until):
                 self.lease = until
-            case wire.Hold():
-                for fd in self.held:
-                    os.close(fd)
-                self.held = fds
         return None
 
     def end_lease(self) -> None:

@@ -90,12 +90,7 @@ class Lease:
     until: float | None
 
 
-@message
-class Hold:
-    """Comes with the agent's connection to the coordinator, which is then open for as long as a rank lives."""
-
-
-Order = Configure | Spawn | Signal | Stop | Kill | Lease | Hold
+Order = Configure | Spawn | Signal | Stop | Kill | Lease
 
 
 # From the server to the agent, while it prepares.

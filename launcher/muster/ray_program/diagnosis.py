@@ -30,10 +30,12 @@ def account(spec: JobSpec, failure: Failure | None) -> list[str]:
     attempts = [each for each in tables.task_attempts() if each.job_id == job.job_id]
     failed = [each for each in attempts if each.state_updates.HasField("error_info")]
     nodes = tables.nodes()
+    ran_a_task = {each.state_updates.worker_id for each in attempts}  # in Ray 2.57 a worker's row lacks its job
     deaths: list[tuple[int, Any, Any]] = [
         (worker.end_time_ms, nodes[worker.worker_address.node_id], worker)
         for worker in tables.workers()
-        if worker.job_id == job.job_id and worker.worker_type == kinds.WORKER and not worker.is_alive
+        if getattr(worker, "job_id", None) == job.job_id or worker.worker_address.worker_id in ran_a_task
+        if worker.worker_type == kinds.WORKER and not worker.is_alive
         if worker.exit_type in (kinds.SYSTEM_ERROR, kinds.NODE_OUT_OF_MEMORY)
     ]
     used = {each.state_updates.node_id for each in attempts}
