@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
 
 # Children of this process that are none of the job's ranks, such as an extension's builder.
 bystanders: set[int] = set()
 
 
+@cache
+def _prctl() -> Callable[[int, int], int]:
+    """The commands that only read the tree need not load ctypes."""
+    import ctypes
+
+    function = ctypes.CDLL(None).prctl
+    function.argtypes = [ctypes.c_int, ctypes.c_ulong]
+    return function
+
+
 def adopt_orphans() -> None:
     """Orphaned descendants become our children, so that even a daemon stays in our tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    _prctl()(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int, number: int = signal.SIGKILL) -> None:
     """Have the kernel send a signal when the parent ends; 0 takes that back."""
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    _prctl()(_PR_SET_PDEATHSIG, number)
     if number and os.getppid() != parent:
         os._exit(1)
 

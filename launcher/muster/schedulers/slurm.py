@@ -3,12 +3,15 @@
 import os
 import re
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from muster.errors import MusterError, say
 from muster.job.hosts import Host, expand, merge
-from muster.job.plan import Assignment
 from muster.schedulers.base import Environ, Scheduler, Task
 from muster.system import files
+
+if TYPE_CHECKING:
+    from muster.job.plan import Assignment
 
 RANK_VARIABLE = "SLURM_PROCID"
 EXPORT_VARIABLE = "SBATCH_EXPORT"  # the default of sbatch --export
@@ -281,7 +284,7 @@ def task(environ: Environ) -> Task | None:
     )
 
 
-def task_variables(assignment: Assignment, slot: int, cpus: int) -> dict[str, str]:
+def task_variables(assignment: "Assignment", slot: int, cpus: int) -> dict[str, str]:
     """What a rank would see as a task of its own. Scripts and libraries go by these. `cpus` are the node's."""
     placement = assignment.placement
     first = placement.first_rank - placement.first_local_rank
