@@ -256,6 +256,13 @@ def test_a_wrong_address_or_token_is_explained(head, command, env, words):
     assert all(line.startswith("muster: ") for line in job.err.splitlines())
 
 
+@pytest.mark.parametrize("command", [("run", "--ray-address", HEAD), ("submit", "--ray-address", DASHBOARD)])
+def test_a_ray_that_is_too_old_is_refused_in_one_line(head, command):
+    head.desk.write("old/ray/__init__.py", "__version__ = '2.53.0'")
+    job = head.run(*command, "report.py", env={"PYTHONPATH": "old"}, code=2)
+    assert "Ray 2.57 or later, and this is 2.53.0" in job.err.splitlines()[-1] and "Traceback" not in job.err
+
+
 # Submitted jobs.
 
 
@@ -465,7 +472,7 @@ def test_a_program_that_drives_ray_is_not_started_on_every_gpu(head, how):
 
 
 @contextlib.contextmanager
-def without_ray(cluster, name, number, options=""):
+def without_ray(cluster, name, number, options="", env=""):
     """End Ray on that host, and start it again afterwards."""
     host = cluster[name]
     raylets = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "raylet"]
@@ -475,7 +482,7 @@ def without_ray(cluster, name, number, options=""):
         yield
     finally:
         host.sh(
-            f"env -i HOME=$HOME PYTHONPATH=$PYTHONPATH PATH={BIN}:/usr/bin:/bin RAY_USAGE_STATS_ENABLED=0 ray start --address={HEAD} "
+            f"env -i {env} HOME=$HOME PYTHONPATH=$PYTHONPATH PATH={BIN}:/usr/bin:/bin RAY_USAGE_STATS_ENABLED=0 ray start --address={HEAD} "
             f"--node-ip-address=10.77.0.{name[-1]} --num-cpus=4 --num-gpus=2 --object-store-memory=100000000 "
             f"{options} >/dev/null 2>&1"
         )
@@ -499,6 +506,17 @@ def test_a_lost_node_is_replaced_with_max_restarts(head, number):
         assert lost in job.err
         assert "Restarting (1 of 1)" in job.err
         head.assert_all_is_gone()
+
+
+@pytest.mark.slow
+def test_a_cluster_whose_nodes_an_autoscaler_has_started_may_grow_and_is_waited_for(head):
+    with without_ray(head.cluster, "node3", signal.SIGTERM, env="RAY_NODE_TYPE_NAME=gpu-group"):
+        head.wait_for_nodes(2)
+    try:
+        head.start(*ON_RAY, "--nnodes", "4", "report.py").wait_for("It may add nodes.").signal(signal.SIGINT).wait(130)
+    finally:
+        with without_ray(head.cluster, "node3", signal.SIGTERM):
+            head.wait_for_nodes(2)
 
 
 @pytest.mark.slow
