@@ -118,10 +118,16 @@ class Checks:
             if not self.dropped.keys().isdisjoint([*homes(old), *homes(new)]):
                 continue  # a module that is imported afresh has made it in the server too
             is_reporter = name in _REPORTERS or name.endswith("hook")
-            hidden = (entry for name, entry in batch.entries.items() if name not in sys.modules)
-            if (batch.has_library and not is_reporter) or any(_uses(entry, old, name) for entry in hidden):
+            if (batch.has_library and not is_reporter) or self._uses(batch, old, name):
                 return f"{name} is patched before the import"
         return None
+
+    def _uses(self, batch: Batch, old: Any, name: str) -> bool:
+        """Whether a hidden module has taken it by name, or printed with it."""
+        hidden = [module for module in batch.entries if module not in sys.modules]
+        if name == "builtins.print" and any(batch.entries[module].printed for module in hidden):
+            return True
+        return callable(old) and any(self.patches.holds(module, old) for module in hidden)
 
     def _finders(self, batch: Batch) -> str | None:
         """An import hook that the script has installed may want to see one of these load."""
@@ -159,10 +165,3 @@ def _other_answer(entry: Entry) -> str | None:
         if ask() != answer:
             return f"{entry.name} depends on {what}"
     return None
-
-
-def _uses(entry: Entry, old: Any, name: str) -> bool:
-    """Whether the module has taken it by name, or printed with it."""
-    if entry.printed and name == "builtins.print":
-        return True
-    return callable(old) and id(old) in map(id, namespace_of(entry.modules.get(entry.name)).values())

@@ -50,6 +50,8 @@ class Patches:
 
     def __init__(self, modules: Mapping[str, Any]) -> None:
         self._of_modules = {name: Snapshot(name, namespace_of(module)) for name, module in modules.items()}
+        # Addresses, since a rank that went through the values themselves would copy the pages of them all.
+        self._held = {name: array("Q", map(id, each.then.values())) for name, each in self._of_modules.items()}
         packages: dict[str, list[tuple[str, Snapshot]]] = {}
         for name, snapshot in self._of_modules.items():
             members = packages.setdefault(name.partition(".")[0], [])
@@ -64,6 +66,10 @@ class Patches:
         namespace[key] = value
         if (snapshot := self._of_modules.get(module)) and key in snapshot.then:
             snapshot.then[key] = value
+
+    def holds(self, module: str, thing: Any) -> bool:
+        """Whether the module had it among its globals in the server."""
+        return id(thing) in self._held.get(module, ())
 
     def untouched(self) -> Iterator[str]:
         """The libraries' modules whose namespaces are as the server left them."""
