@@ -25,6 +25,7 @@ def test_zero2_with_offload_trains_on_ops_that_were_built_before_its_ranks(site)
     assert "built cpu_adam in" in site.first.err and "built deepspeed_shm_comm in" in site.first.err
     *_, before, _, after = next(line for line in site.first.lines if line.startswith("2 ranks")).split()
     assert float(after) < float(before)
+    assert "not preloaded" not in site.first.err  # though DeepSpeed patches torch ahead of torch._dynamo's import
 
 
 def test_new_hosts_get_the_ops_of_a_config_without_compiling(site, cluster):

@@ -19,8 +19,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Scripts replace these all the time, and an import only calls them to report something.
-_REPORTERS = ("builtins.print", "warnings.showwarning", "warnings.formatwarning", "warnings._showwarnmsg_impl")
+# A patch of these matters only to a module that takes one by name.
+_CALLED_TO_NO_EFFECT = (
+    # Scripts replace these all the time, and an import only calls them to report something.
+    *("builtins.print", "warnings.showwarning", "warnings.formatwarning", "warnings._showwarnmsg_impl"),
+    # DeepSpeed wraps this as it starts, ahead of its optimizer's import of torch._dynamo. No import makes a group.
+    "torch.distributed.distributed_c10d._new_process_group_helper",
+)
 
 
 class Checks:
@@ -117,8 +122,8 @@ class Checks:
         for name, old, new in self.patches.find(batch.packages_used):
             if not self.dropped.keys().isdisjoint([*homes(old), *homes(new)]):
                 continue  # a module that is imported afresh has made it in the server too
-            is_reporter = name in _REPORTERS or name.endswith("hook")
-            if (batch.has_library and not is_reporter) or self._uses(batch, old, name):
+            is_harmless = name in _CALLED_TO_NO_EFFECT or name.endswith("hook")
+            if (batch.has_library and not is_harmless) or self._uses(batch, old, name):
                 return f"{name} is patched before the import"
         return None
 
