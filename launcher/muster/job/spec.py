@@ -86,6 +86,7 @@ class Resources:
     backend: str = "auto"
     hosts: Sequence[Host] = ()
     nnodes: NodeRange | None = None  # None is every node that is granted
+    spares: int = 0  # nodes that stand by, on top of `nnodes`
     nproc_per_node: int | str | None = None  # a count, or gpu, xpu, cpu or auto
     cpus_per_node: int | None = None
 

@@ -136,6 +136,7 @@ class Outcome:
     node: str | None = None  # set by the driver, where this is one node's own ending
     other_nodes: list["Outcome"] = field(default_factory=list)  # the same, of any others
     notes: list[str] = field(default_factory=list)  # what Ray knows about it
+    blamed: list[str] = field(default_factory=list)  # the hosts that evidence has spoken against, in the whole job
 
     @classmethod
     def of(cls, reason: Reason, failure: Failure) -> "Outcome":

@@ -212,6 +212,14 @@ class AttemptEnded:
     attempt: int
     outcome: Outcome
     usage: list[Usage]
+    step: int | None = None  # the last that --progress has seen
+
+
+@dataclass
+class Step:
+    """The running attempt has come to this step of --progress."""
+
+    number: int
 
 
 @dataclass
@@ -256,7 +264,7 @@ Message = (
     Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Leaving | Heartbeat | Stacks
     | StopJob | Signal | Suspend | Resume | Input | WantInput | AskStacks
     | StartRanks | StopRanks | JobEnded | NodeEnded
-    | Notice | AttemptStarted | AttemptEnded | Restarting | Silent | Secrets | DebugLine | CoordinatorAddress
+    | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Silent | Secrets | DebugLine | CoordinatorAddress
 )  # fmt: skip
 Ending = JobEnded | NodeEnded
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
