@@ -1,7 +1,8 @@
 import signal
+import subprocess
 
 import pytest
-from harness import Cluster, Desk, installed, need_programs
+from harness import ROOT, Cluster, Desk, installed, need_programs
 from hypothesis import HealthCheck, settings
 from jit_support import Site
 from peers import Peers
@@ -30,6 +31,28 @@ def desk(tmp_path):
     desk = Desk(tmp_path)
     yield desk
     desk.close()
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    need_programs("cc")
+    subprocess.run([ROOT / "tests/fakegpu/build", folder := tmp_path_factory.mktemp("fakegpu")], check=True)
+    return folder
+
+
+@pytest.fixture
+def fake_gpus(desk, fake_driver):
+    """Gives the desk's jobs four stand-in GPUs, and returns the folder of their state. See fakegpu/README.md."""
+    (state := desk.folder / ".gpus").mkdir()
+    desk.env |= {"LD_PRELOAD": f"{fake_driver}/libfakegpu.so", "LD_LIBRARY_PATH": str(fake_driver)}
+    desk.env |= {"FAKEGPU_DIR": str(state), "CUDA_VISIBLE_DEVICES": None}
+    return state
+
+
+@pytest.fixture
+def cuda_python(fake_gpus):
+    """An interpreter with the CUDA build of torch, for --python. Mark the test `sites`."""
+    return installed("cuda") / "bin/python"
 
 
 @pytest.fixture(scope="session")
