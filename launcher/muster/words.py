@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 def counted(number: float, thing: str) -> str:
     """`1 node`, `2 nodes`."""
-    return f"1 {thing}" if number == 1 else f"{number:g} {thing}s"
+    return f"1 {thing}" if number == 1 else f"{number:.15g} {thing}s"
 
 
 def numbered(thing: str, numbers: Iterable[int]) -> str:

@@ -36,7 +36,7 @@ def test_a_finished_attempt_is_freed_without_the_garbage_collector(desk):
         from muster.cli import main
         gc.disable()
         gc.freeze = lambda: None
-        main("run", "--nproc-per-node", "2", "--max-restarts", "30", "t.py")
+        main("run", "--nproc-per-node", "2", "--max-restarts", "30", "--max-backoff", "0", "t.py")
         print(sum(type(each).__name__ in ("Ranks", "Output", "Reader", "RankLog") for each in gc.get_objects()))
     """
     desk.write("t.py", "import sys; sys.stderr.write('an unfinished line'); sys.exit(1)")

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from muster.control.restarts import Decision
 from muster.control.state import ProtocolError
 from muster.frontend import driver_state as d
 from muster.frontend.verdict import describe
@@ -25,8 +24,10 @@ def lost_node_0(kind):
 
 
 class Bench:
-    def __init__(self, nnodes=(3, 3), replaces_nodes=False, **supervision):
-        rendezvous = Rendezvous("key", NodeRange(*nnodes), names=[f"n{node}" for node in range(nnodes[1])])
+    def __init__(self, nnodes=(3, 3), replaces_nodes=False, spares=0, **supervision):
+        rendezvous = Rendezvous(
+            "key", NodeRange(*nnodes), names=[f"n{node}" for node in range(nnodes[1])], spares=spares
+        )
         spec = JobSpec(Program(["t.py"]), supervision=Supervision(**supervision))
         self.launch = Launch(spec, rendezvous=rendezvous, driven=Driven("login", {}, {}, replaces_nodes=replaces_nodes))
         self.state, self.now, self.actions = d.DriverState(self.launch, "ssh", 0), 0.0, []
@@ -80,7 +81,8 @@ def test_hosts_that_fail_alike_are_named_together_with_the_cure_for_their_exit_c
 
 def test_an_elastic_job_goes_on_while_enough_nodes_are_left_and_node_0_is_among_them():
     bench = Bench((2, 3)).run()
-    (shown,) = bench.disconnect(2)
+    shown, told = bench.disconnect(2)
+    assert told == d.Send(m.Missed(2, "n2"), 0)
     assert shown.message.outcome.failure.host == "n2"
     bench.disconnect(1)
     bench.wait(0.3, talking=[0])
@@ -102,17 +104,29 @@ def test_a_stuck_reader_makes_nobody_silent():
 def test_agents_are_started_again_only_when_a_node_0_that_may_be_cut_off_has_killed_its_ranks(kind, must_wait):
     bench = Bench((2, 2), replaces_nodes=True, max_restarts=1).run()
     bench.send(d.Disconnected(0, "Ray lost the actor", None, ""), d.FromNode(1, lost_node_0(kind)))
-    decision, delay = bench.state.relaunch()
-    assert decision is Decision.RESTART
+    delay, survivors, _ = bench.state.relaunch()
+    assert not survivors
     assert delay > Timeouts.of(bench.launch).driver + HEARTBEAT if must_wait else delay == 0
-    assert describe(bench.state.outcome) == "n0: Ray lost the actor."
+    assert describe(bench.state.outcome).startswith("n0: Ray lost the actor.\nTo keep")
+
+
+def test_without_node_0_the_others_keep_their_places_and_the_history_goes_on():
+    bench = Bench((3, 6), spares=3).run()
+    history = Outcome(Reason.RANK_FAILED, 1, restarts=2, blamed=["n1"])
+    seats = [m.PlannedNode(f"n{node}", [], {}, node) for node in (0, 3, 2)]
+    bench.send(d.FromNode(0, m.Restarting(history, 5, True)), d.FromNode(0, m.AttemptStarted(3, "n0:1", seats)))
+    bench.disconnect(0)
+    bench.send(*(d.FromNode(node, lost_node_0(FailureKind.NODE_LOST)) for node in range(1, 6)))
+    delay, nodes, order = bench.state.relaunch()
+    assert (delay, [nodes[at] for at in order]) == (0, [4, 3, 2, 5])
+    assert (bench.state.attempts, bench.state.outcome.restarts, bench.state.outcome.blamed) == (4, 2, ["n1", "n0"])
 
 
 def test_a_final_exit_code_is_final_though_a_node_was_lost_too():
     bench = Bench((2, 2), replaces_nodes=True, max_restarts=5, no_restart_on=[42]).run()
     bench.disconnect(1)
     bench.send(d.FromNode(0, m.JobEnded(Outcome.of(Reason.RANK_FAILED, Failure(FailureKind.EXIT, "n0", 0, 42)))))
-    assert (bench.state.outcome.code, bench.state.relaunch()[0]) == (42, Decision.END)
+    assert (bench.state.outcome.code, bench.state.relaunch()) == (42, None)
 
 
 @pytest.mark.parametrize("nnodes", [(2, 2), (1, 2)])
@@ -170,4 +184,4 @@ def test_any_history_ends_when_all_falls_silent_and_with_0_only_on_the_coordinat
     outcome = bench.state.outcome
     assert bench.actions.count(d.HangUp()) == 1
     assert heard_success if outcome.code == 0 else describe(outcome)
-    assert bench.state.relaunch()[0] is Decision.END or (outcome.code and not bench.state.stop_requested)
+    assert not bench.state.relaunch() or (outcome.code and not bench.state.stop_requested)

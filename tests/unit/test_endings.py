@@ -19,7 +19,9 @@ GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer
 
 
 def raised(rank, summary):
-    return classify(Failure(FailureKind.EXCEPTION, f"gpu{rank // 2}", rank, 1, summary, f"Traceback\n{summary}"))
+    return classify(
+        Failure(FailureKind.EXCEPTION, f"gpu{rank // 2}", rank, 1, summary, f"Traceback\n{summary}"), [], None
+    )
 
 
 def test_the_same_exception_on_many_ranks_is_shown_once_and_consequences_take_one_line():

@@ -4,80 +4,15 @@ import math
 import signal
 
 import pytest
+from coordinator_bench import TERM, Bench
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from muster.control.state import FINALIZE_TIMEOUT, SILENCE, TRANSITIONS, Gone, JobState, Phase, ProtocolError
-from muster.job.launch import Launch, Rendezvous
+from muster.control.state import FINALIZE_TIMEOUT, SILENCE, TRANSITIONS, Gone, Phase, ProtocolError
 from muster.job.plan import Offer, place
-from muster.job.spec import JobSpec, NodeRange, Program, Supervision
 from muster.protocol import messages as m
 from muster.protocol.channel import MAX_MESSAGE
-from muster.protocol.endings import Failure, FailureKind, Outcome, RankState, Reason, Stack
-
-TERM = m.StopJob(Outcome(Reason.SIGNALLED, 143, signal=15), 15, from_outside=True)
-
-
-class Bench:
-    """Agent N is on host nN, and has two ranks."""
-
-    def __init__(self, nnodes=(2, 2), way="by hand", **supervision):
-        self.nnodes, self.way, self.now, self.heard = NodeRange(*nnodes), way, 0.0, []
-        rendezvous = Rendezvous("key", self.nnodes, None if way == "endpoint" else 0, by_hand=way != "driven")
-        spec = JobSpec(Program(["t.py"]), supervision=Supervision(**supervision))
-        self.job = JobState(Launch(spec, rendezvous=rendezvous), 0, lambda: ("127.0.0.1", 20000))
-
-    def send(self, agent, event):
-        return self.note(self.job.receive(agent, event, self.now))
-
-    def wait(self, seconds):
-        self.now += seconds
-        return self.note(self.job.tick(self.now))
-
-    def note(self, outbox):
-        self.heard += outbox
-        return outbox
-
-    def join(self, *agents):
-        for agent in agents:
-            self.send(
-                agent, m.Join(str(agent), f"n{agent}", None if self.way == "endpoint" else agent, 2, *self.nnodes)
-            )
-        return self
-
-    def arrive(self, *agents):
-        for agent in agents:
-            self.join(agent).send(agent, m.Prepared({}))
-        return self
-
-    def cannot_prepare(self, agent):
-        return self.send(agent, m.NotPrepared(Failure(FailureKind.NODE_NOT_READY, f"n{agent}", None, 2, "no script")))
-
-    def fail(self, agent, code=1, kind=FailureKind.EXCEPTION):
-        return self.send(agent, m.Failed(self.job.number, Failure(kind, f"n{agent}", 2 * agent, code)))
-
-    def leave(self, agent, grace=0):
-        return self.send(agent, m.Leaving(Failure(FailureKind.NODE_LOST, f"n{agent}"), grace))
-
-    def lose(self, agent):
-        self.leave(agent)
-        self.send(agent, Gone())
-
-    def empty(self, *agents):
-        for agent in agents or sorted(self.job.attempt.pending):
-            self.send(agent, m.Stopped(self.job.number, []))
-
-    def all(self, kind, to=0):
-        return [message for agent, message in self.heard if agent == to and isinstance(message, kind)]
-
-    @property
-    def outcome(self):
-        (ended,) = self.all(m.JobEnded)
-        return ended.outcome
-
-    @property
-    def world_sizes(self):
-        return [start.assignment.placement.world_size for start in self.all(m.StartRanks)]
+from muster.protocol.endings import Failure, FailureKind, RankState, Reason, Stack
 
 
 def test_a_failure_stops_every_node_at_once_and_nothing_restarts_until_all_are_empty():
@@ -128,7 +63,7 @@ def test_a_long_silence_is_reported_once_and_kills_nothing():
 def test_a_build_is_not_a_hang():
     bench = Bench((1, 1), hang_timeout=10).arrive(0)
     for building, phase in ((True, Phase.RUN), (False, Phase.STOP)):
-        assert bench.wait(13) == [(0, m.AskStacks(native=True))]
+        assert bench.wait(13) == [(0, m.AskStacks(native=True, for_diagnosis=True))]
         bench.send(0, m.Stacks([Stack("n0", 0, RankState.RUNNING, ["t.py:1 in load"])], building))
         assert bench.job.phase is phase
 
@@ -206,7 +141,7 @@ def test_no_timeout_runs_while_a_node_is_suspended_and_ctrl_c_need_not_wait_for_
     assert bench.wait(86400) == []
     assert (0, m.Resume()) in bench.send(1, m.Resume())
     assert bench.wait(5) == []
-    assert (0, m.AskStacks(native=True)) in bench.wait(5)
+    assert (0, m.AskStacks(native=True, for_diagnosis=True)) in bench.wait(5)
     bench.send(1, m.Suspend())
     bench.send(0, TERM)
     bench.empty(0)
@@ -237,12 +172,13 @@ def test_an_event_that_the_table_lacks_is_an_error(message):
 class Cluster:
     """Agents that keep to the protocol, act at any moment, and check what the coordinator tells them."""
 
-    def __init__(self, nnodes, way):
-        self.bench = Bench(nnodes, way, max_restarts=2, no_restart_on=[42], hang_timeout=50)
+    def __init__(self, nnodes, way, spares, has_checks):
+        self.bench = Bench(nnodes, way, spares, has_checks, max_restarts=2, no_restart_on=[42], hang_timeout=50)
         self.job, self.seen = self.bench.job, 0
         self.joined, self.reported, self.with_problem, self.left, self.asleep = set(), set(), set(), set(), set()
         self.busy, self.told_to_stop, self.said_done = set(), set(), set()  # the first: with ranks that may be alive
         self.first_real_failure, self.stop_requested = None, False
+        self.told_to_check, self.seats = set(), {}
 
     def act(self, action, agent):
         bench, job = self.bench, self.job
@@ -260,11 +196,19 @@ class Cluster:
                     self.with_problem.add(agent)
                     bench.cannot_prepare(agent)
                 else:
-                    bench.send(agent, m.Prepared({}))
+                    bench.send(agent, m.Prepared({}, bench.has_checks))
             case "fail" | "fail for good" if runs:
                 code = 42 if action == "fail for good" else 1
                 self.note_failure(f"n{agent}", code)
                 bench.fail(agent, code)
+            case "crash" | "break" if runs:
+                self.note_failure(f"n{agent}", 1)
+                bench.fail(agent, kind=FailureKind.SIGNAL if action == "crash" else FailureKind.HARDWARE)
+            case "sound" | "faulty" if is_member and agent in self.told_to_check:
+                self.told_to_check.remove(agent)
+                self.with_problem |= {agent} if action == "faulty" else set()
+                fault = Failure(FailureKind.NODE_UNHEALTHY, f"n{agent}") if action == "faulty" else None
+                bench.send(agent, m.Checked(fault))
             case "consequence" if runs:
                 bench.fail(agent, kind=FailureKind.PEER_GONE)
             case "done" if runs:
@@ -303,6 +247,7 @@ class Cluster:
     def check(self):
         news, self.seen = self.bench.heard[self.seen :], len(self.bench.heard)
         self.told_to_stop |= {agent for agent, message in news if isinstance(message, m.StopRanks)}
+        self.told_to_check |= {agent for agent, message in news if isinstance(message, m.Check)}
         starts = {agent: each.assignment for agent, each in news if isinstance(each, m.StartRanks)}
         for ended in (message for _, message in news if isinstance(message, m.AttemptEnded)):
             if self.first_real_failure and ended.outcome.failure.kind is not FailureKind.UNKILLABLE:
@@ -317,7 +262,13 @@ class Cluster:
             assert not starts.keys() & self.with_problem, "a node with a problem is never started"
             assert not starts.keys() & (self.left | self.asleep)
             assert not self.stop_requested
-            assert self.bench.nnodes.min <= len(starts) <= self.bench.nnodes.max
+            assert self.bench.nnodes.min <= len(starts) <= self.job.size.max
+            seats = {agent: each.placement.first_rank for agent, each in starts.items()}
+            if self.job.rendezvous.spares and len(seats) == len(self.seats):
+                assert all(self.seats.get(agent, seat) == seat for agent, seat in seats.items()), (
+                    "nodes keep their ranks"
+                )
+            self.seats = seats
             assert self.job.restarts <= 2
             assert sorted(rank for each in starts.values() for rank in each.placement.ranks) == [
                 *range(2 * len(starts))
@@ -328,6 +279,7 @@ class Cluster:
 ACTIONS = [
     *("join", "prepare", "problem", "fail", "fail for good", "consequence", "done", "leave", "lose", "gone", "wait"),
     *("stopped", "stopped", "stopped", "suspend", "resume", "stop", "ask", "answer"),
+    *("crash", "crash", "break", "sound", "sound", "faulty"),
 ]
 
 
@@ -335,20 +287,22 @@ ACTIONS = [
 @given(
     st.sampled_from([(1, 1), (3, 3), (2, 3), (1, 3), (1, 2)]),
     st.sampled_from(["by hand", "endpoint", "driven"]),
+    st.integers(0, 1),
+    st.booleans(),
     st.integers(0, 3),
     st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 3)), min_size=10, max_size=60),
 )
-def test_any_history_keeps_the_rules_and_the_job_ends_by_itself(nnodes, way, present, history):
-    cluster = Cluster(nnodes, way)
+def test_any_history_keeps_the_rules_and_the_job_ends_by_itself(nnodes, way, spares, has_checks, present, history):
+    cluster = Cluster((nnodes[0], nnodes[1] + spares), way, spares, has_checks)
     cluster.act("join", 0)
-    for agent in range(min(present, nnodes[1])):
+    for agent in range(min(present, nnodes[1]) + spares):
         cluster.act("join", agent)
         cluster.act("prepare", agent)
     for action, agent in history:
         cluster.act(action, agent)
     # From here on the agents only do their duty, and nobody asks the job to stop.
     for _ in range(4):
-        for action in ("resume", "prepare", "gone", "done", "stopped", "answer"):
+        for action in ("resume", "prepare", "gone", "done", "stopped", "answer", "sound"):
             for agent in range(4):
                 cluster.act(action, agent)
         if cluster.job.deadline < math.inf:

@@ -21,6 +21,7 @@ from muster.job.launch import Launch
 from muster.job.plan import Assignment
 from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, Outcome
+from muster.protocol.timeouts import Timeouts
 from muster.system import debug
 from muster.system.waiting import cancel, in_thread, together
 
@@ -38,7 +39,7 @@ class Agent:
     def __init__(self, launch: Launch, uplink: Uplink) -> None:
         self.launch, self.uplink = launch, uplink
         self.host, self.born = socket.gethostname(), time.monotonic()
-        self.membership = Membership(launch, uplink.post, self._hear, self._has_progressed, self._crash)
+        self.membership = Membership(launch, uplink.post, self._hear, self._heartbeat, self._crash)
         self.node: Node | None = None
         self.ranks: Ranks | None = None  # of the latest attempt
         self.orders: asyncio.Queue[m.Message] = asyncio.Queue()
@@ -73,8 +74,11 @@ class Agent:
                 self.membership.announce(message)
             case m.StopJob() if self._can_leave_alone() or self.ending.done() or not self.membership.joined:
                 self.leave(message)
-            case m.Signal(number) if not self.uplink.is_remote:  # each node of a joined job gets its own
+            case m.Signal(number, True) if not self.uplink.is_remote:  # each node of a joined job gets its own
                 self.pass_on(number)
+            case m.Heartbeat():  # the driver's
+                if self.membership.is_host:
+                    self._hear(m.Heartbeat(time.monotonic()))
             case m.Suspend() if self.ranks and not self.uplink.is_remote:  # we may be stopped before the answer comes
                 self._freeze(self.ranks)
                 self._send(message)
@@ -89,7 +93,9 @@ class Agent:
         if not self.membership.is_host:
             why = "muster there was stopped" if request.outcome.was_stopped else "muster there has given up"
             grace = self.launch.spec.supervision.grace
-            self._send(m.Leaving(Failure(FailureKind.NODE_LOST, self.host, summary=why), grace))
+            self._send(
+                m.Leaving(Failure(FailureKind.NODE_LOST, self.host, summary=why), grace, request.outcome.was_stopped)
+            )
         self.is_leaving = True
         self._end(m.NodeEnded(request.outcome))
 
@@ -115,12 +121,14 @@ class Agent:
 
     async def _arrive(self) -> None:
         """The fork server starts first, so that its import overlaps the join and the builds."""
-        launch, problem, preparing = self.launch, None, None
+        launch, problem, preparing, checking = self.launch, None, None, None
         try:
             setup = await in_thread(prepare_node, launch) if launch.spec.environment.setup else prepare_node(launch)
             debug.log(f"prepared for {setup.nproc_per_node} ranks, in", setup.python)
             self.node = Node(launch, setup, self.host, self.uplink.post, self._on_event)
             preparing = self._spawn(self._import_and_build(self.node))
+            if self.node.health.has_checks:
+                checking = self._spawn(self.node.health.before_attempt())
         except MusterError as error:
             problem = error
         gpus = len(devices.granted(os.environ)[1]) if launch.driven and launch.driven.total_gpus else 0
@@ -130,8 +138,10 @@ class Agent:
             problem = await preparing
         if problem:
             self._send(m.NotPrepared(Failure(FailureKind.NODE_NOT_READY, self.host, None, problem.code, str(problem))))
+        elif checking and (fault := await checking):
+            self._send(m.NotPrepared(fault))
         else:
-            self._send(m.Prepared(self.spans))
+            self._send(m.Prepared(self.spans, has_checks=bool(checking)))
 
     async def _import_and_build(self, node: Node) -> MusterError | None:
         async def preload() -> None:
@@ -169,13 +179,23 @@ class Agent:
             case m.Heartbeat(sent_at):
                 self.heard_at = max(self.heard_at, sent_at)
                 self._renew_lease()
-            case m.Signal(number):
+            case m.Signal(number, True):
                 self.pass_on(number)
+            case m.Signal(number):
+                if self.ranks:
+                    self.ranks.signal(number)
+            case m.Typed():
+                if self.ranks:
+                    self.ranks.type_into(message)
             case m.Input():
                 if self.ranks and self.ranks.stdin:
                     self.ranks.stdin.feed(message)
-            case m.AskStacks(native):
-                self._spawn(self._tell_stacks(native))
+            case m.AskStacks():
+                self._spawn(self._tell_stacks(message))
+            case m.AskSamples():
+                self._spawn(self._tell_samples(message))
+            case m.Check(may_go_on):
+                self._spawn(self._check(may_go_on))
             case _:
                 self.uplink.post(message)
 
@@ -218,7 +238,7 @@ class Agent:
         async def tell_when_empty() -> None:
             await ranks.empty.wait()
             await ranks.node.builds.between_attempts()
-            self._send(m.Stopped(ranks.assignment.attempt, ranks.usage))
+            self._send(m.Stopped(ranks.assignment.attempt, ranks.usage, ranks.progress.step, ranks.collectives))
 
         if order.from_outside:
             await self._let_signals_arrive()
@@ -228,28 +248,47 @@ class Agent:
             ranks.is_awaited = True
             self._spawn(tell_when_empty())
 
-    async def _tell_stacks(self, native: bool) -> None:
-        stacks = await self.ranks.stacks(native) if self.ranks else []
-        for page in m.Stacks.pages(stacks, building=bool(native and self.node and self.node.builds.building())):
+    async def _check(self, may_go_on: bool) -> None:
+        assert self.node
+        health = self.node.health
+        self._send(m.Checked(await (health.before_attempt() if may_go_on else health.fault())))
+
+    async def _tell_stacks(self, request: m.AskStacks) -> None:
+        stacks = await self.ranks.stacks(request) if self.ranks else []
+        for page in m.Stacks.pages(stacks, building=bool(request.native and self.node and self.node.builds.building())):
             self._send(page)
+
+    async def _tell_samples(self, request: m.AskSamples) -> None:
+        from muster.agent import samples
+
+        if ranks := self.ranks:
+            offset = self.membership.clock.offset
+            taken = await samples.take(self.host, ranks.processes, ranks.progress, request.with_calls, offset)
+            for page in m.Samples.pages(request, ranks.placement.world_size, taken):
+                self._send(page)
 
     async def _let_signals_arrive(self) -> None:
         await asyncio.sleep(_SCHEDULER_SWEEP if self.launch.signals_everyone else _PLAIN_SWEEP)
 
-    def _has_progressed(self) -> bool:
-        if not self.node:
-            return False
-        if server := self.node.fork_server.process:  # stopped, it would keep every rank's end from us
+    def _heartbeat(self) -> m.Heartbeat:
+        heartbeat = m.Heartbeat(time.monotonic())
+        if self.node and (server := self.node.fork_server.process):  # stopped, it would keep every rank's end from us
             server.send_signal(signal.SIGCONT)
-        # Ranks that wait for a stuck terminal are not hung.
-        return any([self.node.was_touched(), self.ranks and self.ranks.has_written(), self.uplink.valve.behind])
+        if self.node and self.ranks and not self.ranks.empty.is_set():
+            # Ranks that wait for a stuck terminal are not hung.
+            heartbeat.progress = any([self.node.was_touched(), self.ranks.has_progressed(), self.uplink.valve.behind])
+            heartbeat.step = self.ranks.progress.step
+        return heartbeat
 
     # Two attempts never run at once. Where the job may go on without this node, its ranks run on a lease that only
-    # the coordinator's answers renew. The fork server ends it, so it ends even if this process is stalled.
+    # the coordinator's answers renew; on the coordinator's own node, the driver's heartbeats do. The fork server ends
+    # it, so it ends even if this process is stalled.
 
     def _renew_lease(self) -> None:
-        if self.ranks and self.launch.outlives_nodes and not self.membership.is_host:
-            self.ranks.lease(None if self.ranks.is_frozen else self.heard_at + self.membership.timeout)
+        is_host, timeouts = self.membership.is_host, Timeouts.of(self.launch)
+        if self.ranks and self.launch.outlives_nodes and (self.launch.driven or not is_host):
+            until = self.heard_at + (timeouts.driver if is_host else timeouts.coordinator)
+            self.ranks.lease(None if self.ranks.is_frozen else until)
 
     def _freeze(self, ranks: Ranks) -> None:
         ranks.freeze()

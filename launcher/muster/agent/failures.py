@@ -12,8 +12,11 @@ from muster.protocol.endings import Failure, FailureKind
 from muster.system import cgroup
 from muster.words import size_text
 
-# What torch says in a rank that failed only for want of another. These are compiled only when a job fails.
-_CONSEQUENCES = {
+# What torch says of a broken GPU, and in a rank that failed only through another.
+# These are compiled only when a job fails.
+_SIGNS = {
+    FailureKind.HARDWARE: r"uncorrectable (?:ECC|NVLink) error|cudaError(?:ECC|Nvlink)Uncorrectable",
+    FailureKind.PEER_SENT_MORE: r"op\.preamble\.length <= op\.nbytes",
     FailureKind.PEER_TIMEOUT: (
         r"Timed out waiting \d+ms for|Watchdog caught collective operation timeout|wait timeout after \d+ms"
         r"|Timed out after \d+ seconds waiting for clients|monitoredBarrier|client socket has timed out"
@@ -26,13 +29,29 @@ _CONSEQUENCES = {
 }
 
 
-def classify(failure: Failure) -> Failure:
-    """An exception, an exit or a signal may turn out to be a consequence."""
-    if failure.kind in (FailureKind.EXCEPTION, FailureKind.EXIT, FailureKind.SIGNAL):
-        for kind, sign in _CONSEQUENCES.items():
-            if re.search(sign, failure.summary or last_words(failure)):
-                return replace(failure, kind=kind)
+NCCL_TIMEOUT = b"Watchdog caught collective operation timeout"
+_TAIL_LINES = 8
+
+
+def classify(failure: Failure, stderr: list[str], gpu: str | None) -> Failure:
+    """An exception, an exit or a signal may turn out to be more than that. `gpu` is the rank's own."""
+    failure = replace(failure, stderr_tail="\n".join(stderr[-_TAIL_LINES:])[-2000:])
+    if failure.kind not in (FailureKind.EXCEPTION, FailureKind.EXIT, FailureKind.SIGNAL):
+        return failure
+    if failure.code == -signal.SIGABRT:  # as by a C++ exception that no one has caught
+        failure.summary = last_match(r"^\s*what\(\):\s*(?:\[.*?\] )?(.*)", stderr)
+    words = failure.summary or last_words(failure)
+    if "device-side assert" in words:
+        failure.evidence = last_match(r"(.*Assertion .* failed.*)", stderr)
+    failure.kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, words)), failure.kind)
+    if failure.kind is FailureKind.HARDWARE:
+        device = f"GPU {gpu}" if gpu else "a GPU"
+        failure.evidence = f"That is a fault of the hardware, in {device} of {failure.host}: have the node looked at."
     return failure
+
+
+def last_match(pattern: str, lines: list[str]) -> str:
+    return next((found[1] for line in reversed(lines) if (found := re.search(pattern, line))), "")
 
 
 class Deaths:
@@ -60,10 +79,9 @@ class Deaths:
 def _memory_evidence(peak_bytes: int) -> str:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = min(cgroup.memory_limit() or total, total)
-    facts = [
-        f"the job's limit is {size_text(limit)}" if limit < total else f"the host has {size_text(total)}",
-        f"the rank's peak was {size_text(peak_bytes)}",
-    ]
+    facts = [f"the job's limit is {size_text(limit)}" if limit < total else f"the host has {size_text(total)}"]
+    if peak_bytes:  # unknown until the rank is reaped
+        facts.append(f"the rank's peak was {size_text(peak_bytes)}")
     if together := cgroup.memory_peak():
         facts.append(f"that of its cgroup {size_text(together)}")
     return f"It ran out of memory: {', '.join(facts)}. Ask for more, or use fewer workers or smaller batches."

@@ -129,10 +129,14 @@ class ForkServerClient:
     def _read_reports(self) -> None:
         with suppress(BlockingIOError):
             while True:
-                self._on_message(wire.unpack(self.reports.recv(wire.MAX_REPORT)))
+                data, fds, _, _ = socket.recv_fds(self.reports, wire.MAX_REPORT, 1)
+                if isinstance(report := wire.unpack(data), wire.Listening) and fds:
+                    report.fd = fds[0]
+                self._on_message(report)
 
     def _on_message(self, message: wire.Message) -> None:
-        debug.log("from the fork server", message)
+        if not isinstance(message, wire.Inspected):
+            debug.log("from the fork server", message)
         match message:
             case wire.Scanned(imports, sources):
                 self.sources = sources

@@ -17,6 +17,7 @@ from muster.protocol.channel import Channel
 from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
 from muster.protocol.timeouts import Timeouts, heartbeat_interval
 from muster.system import address, debug
+from muster.system.timers import ClockOffset
 from muster.system.waiting import cancel, in_thread, within
 
 _KNOWN_TO_LISTEN = 15.0  # how long to dial a coordinator that the driver has announced
@@ -27,7 +28,7 @@ class Membership:
     """Joins the job, by hosting the coordinator or dialling it, and keeps up the heartbeats afterwards.
 
     `post` takes what is meant for the frontend, and `hear` what the coordinator says, or the news of its loss.
-    `has_progressed` is asked before each heartbeat. `on_error` gets a bug of the coordinator's.
+    `heartbeat` makes each of ours. `on_error` gets a bug of the coordinator's.
     """
 
     def __init__(
@@ -35,15 +36,17 @@ class Membership:
         launch: Launch,
         post: Callable[[m.Message], None],
         hear: Callable[[m.Message], None],
-        has_progressed: Callable[[], bool],
+        heartbeat: Callable[[], m.Heartbeat],
         on_error: Callable[[Exception], None],
     ) -> None:
         self.launch, self.rendezvous = launch, launch.rendezvous
-        self.post, self.hear, self.has_progressed, self.on_error = post, hear, has_progressed, on_error
+        self.post, self.hear, self.heartbeat, self.on_error = post, hear, heartbeat, on_error
         self.host, self.timeout = socket.gethostname(), Timeouts.of(launch).coordinator
         self.coordinator: Coordinator | None = None
         self.channel: Channel | None = None
         self.is_paused = False  # the coordinator may then be suspended, and rightly silent
+        self.clock = ClockOffset()
+        self._early: list[m.Missed] = []  # from the driver, before we have joined
         self._announced = asyncio.Event()
         self._listening: asyncio.Task[None] | None = None
         self._own_addresses: asyncio.Future[list[str]] | None = None  # what our name resolves to
@@ -63,6 +66,8 @@ class Membership:
             if not m.is_routine(message):
                 debug.log("to the coordinator", message)
             self.channel.send(message)
+        elif isinstance(message, m.Missed):
+            self._early.append(message)
 
     def announce(self, where: m.CoordinatorAddress) -> None:
         self.rendezvous = replace(self.rendezvous, addresses=where.addresses, ports=[where.port])
@@ -111,6 +116,8 @@ class Membership:
         """We are its first member, before any other node can reach it."""
         self.coordinator = Coordinator(self.launch, self.hear, self.on_error)
         self.send(self._join)
+        for missed in self._early:
+            self.send(missed)
         return self.coordinator
 
     async def _try_to_host(self) -> bool:
@@ -191,6 +198,8 @@ class Membership:
                 debug.log("from the coordinator", message)
             if isinstance(message, (m.Suspend, m.Resume)):
                 self.is_paused = isinstance(message, m.Suspend)
+            elif isinstance(message, m.Heartbeat) and message.sent_at:
+                self.clock.measure(message.clock - time.time(), round_trip=time.monotonic() - message.sent_at)
             self.hear(message)
         self._lose(FailureKind.NODE_LOST, "muster there has ended or was killed")
 
@@ -199,7 +208,7 @@ class Membership:
         if self.channel and not self.is_paused and self.channel.silence.outlasts(self.timeout, interval):
             self.lose_by_silence()
             return self.channel.abort()
-        self.send(m.Heartbeat(time.monotonic(), self.has_progressed()))
+        self.send(self.heartbeat())
         asyncio.get_running_loop().call_later(interval, self._send_heartbeat)
 
     def lose_by_silence(self) -> None:

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from muster.agent.forkserver_client import ForkServerClient
+from muster.agent.health import Health
 from muster.agent.logs import Logs
 from muster.agent.node_setup import NodeSetup
 from muster.agent.scan_ahead import denylist_of
@@ -40,11 +42,14 @@ class Node:
         def say(text: str) -> None:
             post(m.Notice(text, host))
 
+        def warn(text: str) -> None:
+            post(m.Notice(text, host, is_warning=True))
+
         try:
             self.logs = Logs(launch, environ)
         except OSError as error:
             raise MusterError(f"cannot write the logs: {error}.", code=1) from None
-        self.builds = Builds(spec, environ, say=say, warn=lambda text: post(m.Notice(text, host, is_warning=True)))
+        self.builds = Builds(spec, environ, say=say, warn=warn)
         self.late_variables: dict[str, str] = {}  # known only after the imports have begun, and the same for all ranks
         self._heartbeat_file = memory_file("heartbeat")
         self._touched = os.fstat(self._heartbeat_file).st_mtime_ns
@@ -76,6 +81,11 @@ class Node:
         self.fork_server = ForkServerClient(
             setup.python, program.command, environ, config, denylist_of(spec), on_event, say
         )
+        self.gpus = devices.granted(setup.environ)[1][: len(setup.bindings)]  # by local rank
+        # Of several agents on a node, one check is enough.
+        is_first = not launch.local_task or launch.local_task.local_rank == 0
+        supervision = spec.supervision if is_first else replace(spec.supervision, health_check=None)
+        self.health = Health(host, self.gpus, launch.rendezvous.nnodes.max > 1, supervision, setup.environ, warn)
 
     def was_touched(self) -> bool:
         """Whether a rank has called muster.heartbeat() since we last asked."""

@@ -12,7 +12,7 @@ from muster.system.pipes import Reader, Valve
 MAX_LINE = 64 << 20  # a longer one is passed on in pieces
 # How long an unfinished line waits for its end. Someone watches a terminal or a progress bar.
 _WATCHED, _UNWATCHED = 0.05, 1.0
-_TAIL = 2000
+_TAIL = 1 << 15  # an error of NCCL's comes with pages of C++ frames
 
 
 class Output:
@@ -27,12 +27,19 @@ class Output:
         ours, self.rank_end = open_terminal(terminal) if terminal else os.pipe()
         self.reader = Reader(ours, self._receive, valve)
 
-    def tail(self) -> str:
+    def tail(self) -> list[str]:
+        """The last lines that say something."""
         self.reader.drain()
         lines = self._tail.decode(errors="replace").split("\n")
         if len(self._tail) == _TAIL:
             del lines[0]  # it may have been cut
-        return "\n".join([line.rstrip().rpartition("\r")[2] for line in lines if line.strip()][-8:])
+        shown = (line.rstrip().rpartition("\r")[2] for line in lines if line.strip())
+        return [line[:1000] for line in shown if not line.startswith(("frame #", "Exception raised from "))]
+
+    def flush(self) -> None:
+        """A prompt is not to wait for the end of its line."""
+        self.reader.drain()
+        self._flush()
 
     def _receive(self, data: bytes) -> None:
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]

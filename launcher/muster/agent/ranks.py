@@ -4,34 +4,36 @@ import asyncio
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 from muster.agent import stacks
-from muster.agent.failures import Deaths, classify
-from muster.agent.logs import RankLog
+from muster.agent.failures import NCCL_TIMEOUT, Deaths, classify, last_match
 from muster.agent.node import Node
 from muster.agent.output import Output
+from muster.agent.progress import Progress
+from muster.agent.rank_process import RankProcess
 from muster.agent.remote_stdin import RemoteStdin
 from muster.errors import MusterError
 from muster.forkserver import tree, wire
+from muster.forkserver.rank import BOOT
 from muster.forkserver.scratch import memory_file
 from muster.job import devices, variables
 from muster.job.launch import Launch
 from muster.job.plan import Assignment
 from muster.protocol import messages as m
-from muster.protocol.endings import Failure, FailureKind, RankState, Stack
+from muster.protocol.endings import Failure, FailureKind, Stack
 from muster.protocol.results import RESULT, result_frame
 from muster.protocol.timeouts import UNKILLABLE
 from muster.schedulers import slurm
-from muster.system.dataclass import dataclass
 from muster.system.limits import OPEN_FILES
 from muster.system.pipes import Valve, path_of
 from muster.words import exit_status, fate
 
-_MAX_NATIVE_STACKS = 8
+_RARE_COUNT = 30.0  # seconds between counts of the collectives, where no --hang-timeout needs them sooner
 
 
 class Uplink(Protocol):
@@ -43,19 +45,6 @@ class Uplink(Protocol):
     def post(self, message: m.Message) -> None: ...
 
     def output(self, rank: int, stream: int, data: bytes) -> None: ...
-
-
-@dataclass
-class RankProcess:
-    rank: int
-    log: RankLog
-    outputs: list[Output]  # stdout and stderr, until the attempt is over
-    stack_file: int
-    result_file: int | None = None
-    pid: int | None = None
-    code: int | None = None
-    failure: Failure | None = None
-    in_mpi_finalize: bool = False
 
 
 class Ranks:
@@ -74,7 +63,8 @@ class Ranks:
         self.is_frozen = False
         self.is_awaited = False  # the coordinator is to hear when they are gone
         self._deaths = Deaths()
-        self._has_written = False
+        self.progress = Progress(launch.spec.supervision.progress)
+        self._counted_at, self._has_counted_more = time.monotonic(), False
         self._stopped_with: set[int] = set()  # signals
         self._taking_stacks = asyncio.Lock()
         self._killer: asyncio.TimerHandle | None = None
@@ -84,10 +74,22 @@ class Ranks:
     def is_stopping(self) -> bool:
         return bool(self._stopped_with) and not self.empty.is_set()
 
-    def has_written(self) -> bool:
-        """Since this was last asked."""
-        answer, self._has_written = self._has_written, False
-        return answer
+    @property
+    def collectives(self) -> int:
+        return max((process.inspection.collectives for process in self.processes), default=0)
+
+    def has_progressed(self) -> bool:
+        """Since this was last asked. Collectives are counted now, and `_on_inspected` tells if they have moved."""
+        supervision, inspections = self.launch.spec.supervision, [process.inspection for process in self.processes]
+        has_written = self.progress.has_moved()
+        if supervision.progress is None:
+            if supervision.hang_timeout or time.monotonic() - self._counted_at > _RARE_COUNT:
+                self._counted_at, self._has_counted_more = time.monotonic(), False
+                for inspection in filter(lambda each: each.link, inspections):
+                    inspection.request(wire.COUNT)
+            # A thread may well go on logging beside a collective that hangs.
+            has_written &= not any(each.runs_collectives for each in inspections)
+        return has_written or any(process.in_debugger for process in self.processes)
 
     # Orders.
 
@@ -115,7 +117,7 @@ class Ranks:
 
     def stop(self, order: m.StopRanks) -> None:
         is_first = not self._stopped_with
-        self._stopped_with |= {order.signal, signal.SIGKILL}
+        self._stopped_with.add(order.signal)
         if not self.fork_server.process or not self.processes:
             self._on_empty()
         elif order.signal == signal.SIGKILL:
@@ -131,16 +133,21 @@ class Ranks:
             await asyncio.wait_for(self.empty.wait(), self.grace + UNKILLABLE)
         self._on_empty()
 
-    async def stacks(self, native: bool) -> list[Stack]:
+    async def stacks(self, request: m.AskStacks) -> list[Stack]:
+        if request.for_diagnosis:
+            self._notice_the_dying()
         async with self._taking_stacks:
-            taken = await asyncio.gather(*map(self._take_stack, self.processes))
-        if native:
-            examples: dict[tuple[str, ...], tuple[Stack, int]] = {}
-            for stack, process in zip(taken, self.processes, strict=True):
-                if stack.frames and process.pid and process.code is None:
-                    examples.setdefault(tuple(stack.frames), (stack, process.pid))
-            await asyncio.gather(*(self._add_native(*pair) for pair in [*examples.values()][:_MAX_NATIVE_STACKS]))
+            taken = await asyncio.gather(
+                *(stacks.of_rank(self.host, process, request.for_diagnosis) for process in self.processes)
+            )
+        if request.native:
+            await stacks.add_native(taken, self.processes, self.fork_server.environ.get("PATH"))
         return taken
+
+    def type_into(self, typed: m.Typed) -> None:
+        if 0 <= (slot := typed.rank - self.placement.first_rank) < len(self.processes):
+            has_stdin = typed.rank == self.launch.spec.console.stdin_rank
+            self.processes[slot].inspection.send(wire.Typed(None if has_stdin else typed.line))
 
     def _order(self, order: wire.Order) -> None:
         if not self.empty.is_set():
@@ -152,13 +159,14 @@ class Ranks:
         log, binding = self.node.logs.open(assignment, slot), setup.bindings[local_rank]
         outputs = [
             Output(
-                partial(self._show, rank, log, stream),
+                partial(self._show, slot, stream),
                 self.uplink.valve,
                 None if stream in log.redirected else self.launch.terminals.get(stream),
             )
             for stream in (1, 2)
         ]
         self.processes.append(process := RankProcess(rank, log, outputs, memory_file("stack")))
+        process.gpu = self.node.gpus[local_rank] if local_rank < len(self.node.gpus) else None
         # A program that drives Ray is no rank: given RANK, transformers would start a process group in it.
         own = {} if spec.ray.driver else variables.rank_variables(spec, assignment, slot)
         if setup.slurm_cpus:
@@ -173,7 +181,9 @@ class Ranks:
         shm = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{assignment.master_addr}_{assignment.master_port}"
         self._litter += (litter := [f"{shm}_{rank}", *log.litter])
         argv = variables.rank_command(spec, local_rank)
-        order = wire.Spawn(slot, argv, self.node.late_variables | own, binding.cpus, OPEN_FILES, litter)
+        if wrapper := spec.ranks.wrapper_of(rank):
+            process.wrapped = argv[0] if spec.program.kind == "program" else BOOT
+        order = wire.Spawn(slot, argv, self.node.late_variables | own, binding.cpus, OPEN_FILES, litter, wrapper)
         fds = [self._open_stdin(rank), *(output.rank_end for output in outputs)]
         self.fork_server.send(order, fds=[*fds, process.stack_file])
         for fd in fds:
@@ -189,31 +199,19 @@ class Ranks:
             return os.dup(0)
         return os.open(os.devnull, os.O_RDONLY)
 
-    def _show(self, rank: int, log: RankLog, stream: int, data: bytes) -> None:
-        self._has_written = True
-        if shown := log.write(stream, data):
-            self.uplink.output(rank, stream, shown)
+    def _show(self, slot: int, stream: int, data: bytes) -> None:
+        process = self.processes[slot]
+        self.progress.see(process.rank, data)
+        if shown := process.log.write(stream, data):
+            self.uplink.output(process.rank, stream, shown)
+        # NCCL's watchdog says this at once, but aborts the rank only a minute later. Any rank could print those words.
+        if stream == 2 and process.inspection.link and NCCL_TIMEOUT in data:
+            process.inspection.request(wire.CALLS)
 
     def _kill_after_grace(self) -> None:
         text = f"killing what still runs after the grace of {self.grace:g} s"
         self.uplink.post(m.Notice(text, self.host, is_warning=True))
-        self._order(wire.Kill())
-
-    async def _take_stack(self, process: RankProcess) -> Stack:
-        if process.code is not None:
-            return Stack(self.host, process.rank, RankState.EXITED, code=process.code)
-        if process.pid is None or self.empty.is_set():
-            return Stack(self.host, process.rank, RankState.NOT_STARTED)
-        if process.in_mpi_finalize:
-            return Stack(self.host, process.rank, RankState.IN_MPI_FINALIZE)
-        file = os.dup(process.stack_file)  # the attempt may end meanwhile
-        try:
-            return await stacks.take(self.host, process.rank, process.pid, file)
-        finally:
-            os.close(file)
-
-    async def _add_native(self, stack: Stack, pid: int) -> None:
-        stack.native = await stacks.native(pid, self.fork_server.environ.get("PATH"))
+        self.stop(m.StopRanks(signal.SIGKILL))
 
     # News, from the fork server or from a rank itself.
 
@@ -232,6 +230,12 @@ class Ranks:
             case wire.InMpiFinalize(slot, inside):
                 self.processes[slot].in_mpi_finalize = inside
                 self._tell_if_finished()
+            case wire.Listening(slot, fd):
+                self.processes[slot].inspection.open(fd)
+            case wire.Inspected():
+                self._on_inspected(event)
+            case wire.Prompt(slot, wanted):
+                self._on_prompt(self.processes[slot], wanted)
             case wire.Exited():
                 self._on_exit(event)
             case wire.ServerDied(code, output):
@@ -245,22 +249,49 @@ class Ranks:
         process = self.processes[slot]
         if process.failure:
             return
-        stderr_tail = process.outputs[1].tail()
-        failure = Failure(kind, self.host, process.rank, code, summary, traceback, stderr_tail, evidence)
+        failure = Failure(kind, self.host, process.rank, code, summary, traceback, evidence=evidence)
         failure.local_world_size, failure.nnodes = self.placement.local_world_size, self.placement.nnodes
-        process.failure = classify(failure)
+        process.failure = classify(failure, process.outputs[1].tail(), process.gpu)
         if exit_status(code) not in {exit_status(-number) for number in self._stopped_with}:  # else it is our doing
             self.send(m.Failed(self.assignment.attempt, process.failure))
+
+    def _on_inspected(self, answer: wire.Inspected) -> None:
+        process, supervision = self.processes[answer.slot], self.launch.spec.supervision
+        has_moved = answer.done != process.inspection.collectives
+        process.inspection.hear(answer)
+        if has_moved and supervision.progress is None and not self._has_counted_more:
+            self._has_counted_more = True
+            self.send(m.Heartbeat(progress=True))
+        if answer.is_doomed and (said := last_match(f"({NCCL_TIMEOUT.decode()}.*)", process.outputs[1].tail())):
+            self._fail(answer.slot, FailureKind.PEER_TIMEOUT, 1, said)
+
+    def _on_prompt(self, process: RankProcess, wanted: str) -> None:
+        process.in_debugger = wanted != wire.NOTHING
+        for output in process.outputs:
+            output.flush()
+        self.uplink.post(m.Prompt(process.rank, wanted))
+
+    def _notice_the_dying(self) -> None:
+        for slot, process in enumerate(self.processes):
+            with suppress(OSError):
+                if process.pid and process.code is None and (status := tree.Process(process.pid).exit_status):
+                    self._on_death(slot, os.waitstatus_to_exitcode(status), peak_bytes=0)
 
     def _on_exit(self, exited: wire.Exited) -> None:
         process = self.processes[exited.slot]
         process.code = exited.code
+        process.inspection.close()
         self.usage.append(m.Usage(process.rank, exited.code, round(exited.cpu_seconds, 3), exited.peak_bytes))
+        if process.in_debugger:
+            self._on_prompt(process, wire.NOTHING)
         if exited.code:
-            kind, evidence = self._deaths.examine(exited.code, exited.peak_bytes)
-            self._fail(exited.slot, kind, exited.code, "", stacks.at_crash(process.stack_file), evidence)
+            self._on_death(exited.slot, exited.code, exited.peak_bytes)
         else:
             self._tell_if_finished()
+
+    def _on_death(self, slot: int, code: int, peak_bytes: int) -> None:
+        kind, evidence = self._deaths.examine(code, peak_bytes)
+        self._fail(slot, kind, code, "", stacks.at_crash(self.processes[slot].stack_file), evidence)
 
     def _tell_if_finished(self) -> None:
         processes = self.processes
@@ -292,6 +323,7 @@ class Ranks:
         for process in self.processes:
             while process.outputs:  # they hold us, and the attempt is to be freed without the garbage collector
                 process.outputs.pop(0).reader.close()
+            process.inspection.close()
             process.log.close(process.failure)
             os.close(process.stack_file)
             if process.result_file is not None:

@@ -72,9 +72,9 @@ class Remote:
             return self._lose_driver("lost its connection to the driver.")
         *lines, self.unfinished = (self.unfinished + data).split(b"\n")
         for message in map(m.decode, lines):
-            if not isinstance(message, m.Heartbeat):
+            if not m.is_routine(message):
                 debug.log("from the driver", message)
-                self.agent.request(message)
+            self.agent.request(message)
 
     def _send_heartbeat(self) -> None:
         if not self.writer.backlog:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -73,7 +74,11 @@ async def _join(timeout: float) -> dict[str, str]:
     if task := schedulers.this_task(environ):
         launch = tasks.resolve(launch, task, environ)
     heard: asyncio.Queue[m.Message | Exception] = asyncio.Queue()
-    _held.append(membership := Membership(launch, heard.put_nowait, heard.put_nowait, lambda: False, heard.put_nowait))
+    _held.append(
+        membership := Membership(
+            launch, heard.put_nowait, heard.put_nowait, lambda: m.Heartbeat(time.monotonic()), heard.put_nowait
+        )
+    )
     await membership.join(nproc_per_node=1)
     membership.send(m.Prepared({}))
     while True:

@@ -54,6 +54,17 @@ class Backend:
         """
         raise NotImplementedError
 
+    def keep_only(self, nodes: Sequence[int], launch: Launch) -> Launch:
+        """From now on `run` starts agents on these hosts alone. The first takes over from node 0."""
+        assert launch.driven
+        rendezvous, spec = launch.rendezvous, launch.spec
+        size = NodeRange(rendezvous.nnodes.min, min(len(nodes), rendezvous.nnodes.max - rendezvous.spares))
+        resources = replace(spec.resources, nnodes=size, spares=len(nodes) - size.max)
+        spec = replace(spec, resources=resources, rendezvous=replace(spec.rendezvous, master_addr=None))
+        hosts = [launch.hosts[node] for node in nodes]
+        self.launch = self.on_hosts(replace(launch, spec=spec), hosts, launch.driven, self.environ)
+        return self.launch
+
     def is_in_container(self) -> bool:
         """Whether the launcher itself starts the agents in one, which lacks our interpreter."""
         return False
@@ -75,7 +86,7 @@ class Backend:
             names=[host.name for host in hosts],
             master_port=asked.master_port,
             join_timeout=asked.join_timeout or JOIN_TIMEOUT,
-        )
+        ).with_spares(launch.spec.resources.spares)
         if not cls.transport.reaches_all:  # the others cannot be told where node 0 listens
             addresses = [asked.master_addr] if asked.master_addr else _ways_to(hosts[0].name, environ)
             ports = rendezvous.ports or address.ports_for(rendezvous.key)
@@ -97,10 +108,11 @@ def from_here(environ: Mapping[str, str]) -> Driven:
 
 def take(spec: JobSpec, hosts: Sequence[Host], source: str) -> Sequence[Host]:
     """As many of the hosts as --nnodes asks for."""
-    least, most = spec.resources.nnodes or (len(hosts), len(hosts))
+    least, most = spec.resources.all_nodes or (len(hosts), len(hosts))
     if least > len(hosts):
         names = fold(host.name for host in hosts)
-        raise MusterError(f"--nnodes asks for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer.")
+        asks = "--nnodes and --spares ask" if spec.resources.spares else "--nnodes asks"
+        raise MusterError(f"{asks} for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer.")
     return hosts[:most]
 
 

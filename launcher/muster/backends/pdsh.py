@@ -29,7 +29,6 @@ _ENDED = b"@muster-ended:"
 class Pdsh(Ssh):
     def __init__(self, launch: Launch, environ: Mapping[str, str]) -> None:
         super().__init__(launch, environ)
-        self.hosts = launch.hosts
         try:
             pairs, self.options = getopt.getopt([*self.spec.launcher.launcher_args], "t:l:R:u:f:w:x:M:g:X:F:NKSbkdaAiv")
         except getopt.GetoptError as error:
@@ -50,9 +49,9 @@ class Pdsh(Ssh):
         from muster.system.waiting import cancel
 
         # The shells find their pipes by number, so those must stand in a row.
-        first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.hosts) + 64
+        first_pipe = max(map(int, os.listdir("/proc/self/fd"))) + len(self.launch.hosts) + 64
         connections: dict[bytes, Connection] = {}
-        for node, host in enumerate(self.hosts):
+        for node, host in enumerate(self.launch.hosts):
             theirs, ours = os.pipe()
             os.dup2(theirs, first_pipe + node, inheritable=False)
             os.close(theirs)
@@ -82,10 +81,10 @@ class Pdsh(Ssh):
             await cancel(*endings)
             for connection in connections.values():
                 connection.hang_up()
-            os.closerange(first_pipe, first_pipe + len(self.hosts))
+            os.closerange(first_pipe, first_pipe + len(self.launch.hosts))
 
     def _label(self, node: int) -> str:
-        return re.sub(r"[:%]", "_", self.hosts[node].name)  # pdsh would take an IPv6 address apart
+        return re.sub(r"[:%]", "_", self.launch.hosts[node].name)  # pdsh would take an IPv6 address apart
 
     def _pdsh(self, first_pipe: int) -> list[str]:
         script = (
@@ -93,7 +92,7 @@ class Pdsh(Ssh):
             f'{shlex.join(self.ssh())} "$target" {shlex.quote(self.remote_command())} "$1"; '
             f"echo {_ENDED.decode()}$?"
         )
-        count = len(self.hosts)
+        count = len(self.launch.hosts)
         # Its fan-out counts running commands, and ours all run to the end.
         options = ["-R", "exec", "-K", "-f", str(count), "-w", ",".join(map(self._label, range(count)))]
         return ["pdsh", *self.options, *options, "sh", "-c", script.replace("%", "%%"), "sh", "%n"]

@@ -19,7 +19,9 @@ COMMANDS = {
     "ps": "list jobs",
     "show": "show a job's plan, timings and root cause",
     "logs": "print a job's output",
+    "top": "watch every rank of a running job, and name the slow one",
     "stacks": "print where every rank of a running job is",
+    "signal": "send a signal to every rank of a running job",
     "stop": "stop a running job",
     "doctor": "check every node, and say how to cure each fault",
     "prebuild": "build JIT extensions without a job",
@@ -92,6 +94,10 @@ def entry_point(command: str) -> Callable[[list[str]], int]:
             from muster.cli.commands.logs import main
         case "stacks":
             from muster.cli.commands.stacks import main
+        case "top":
+            from muster.cli.commands.top import main
+        case "signal":
+            from muster.cli.commands.signal import main
         case "stop":
             from muster.cli.commands.stop import main
         case "doctor":

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -22,12 +23,29 @@ class Option(NamedTuple):
     repeats: bool = False  # `read` then gives a list
 
 
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except (re.error, OverflowError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _ranks(text: str) -> list[range]:
+    def read(word: str) -> range:
+        first, dash, last = word.partition("-")
+        start = _count(0)(first)
+        return range(start, (_count(start)(last) if dash else start) + 1)
+
+    return list(map(read, values.names(text) or [text]))
+
+
 _count = values.whole
 PLACEMENT = [
     Option("backend", "NAME", values.one_of(*BACKENDS), f"{', '.join(BACKENDS)}; auto says what it chose"),
     Option("hosts", "LIST", hosts.parse_hosts, "hosts in rank order: a,user@b[01-04]:8"),
     Option("hostfile", "FILE", hosts.read_hostfile, "lines of `host slots=N`, `host:N` or `host`"),
     Option("nnodes", "N|MIN:MAX", values.nnodes, "how many nodes (default: all that are granted)"),
+    Option("spares", "N", _count(0), "nodes that stand by to replace a bad one; --nnodes does not count them"),
     Option("nproc-per-node", "N", values.nproc, "a count, gpu or cpu (default: the slots, or the GPUs, or 1)"),
     Option("cpus-per-node", "N", _count(1), "the CPUs to ask Ray or Slurm for on each node"),
     Option("node-rank", "N", _count(0), "this node's place, when you start muster on each node"),
@@ -51,14 +69,20 @@ JOB = [
     Option("name", "NAME", str, "the job's name (default: the script's)"),
     Option("max-restarts", "N", _count(0), "how often to start all ranks again after a failure (0)"),
     Option("no-restart-on", "CODES", values.exit_codes, "exit codes that are final", repeats=True),
+    Option("max-backoff", "TIME", values.seconds, "the longest wait between attempts that fail early (60 s)"),
+    Option("health-check", "COMMAND", str, "a shell command that each node must pass before each attempt"),
+    Option("health-timeout", "TIME", values.seconds, "how long that may take (60 s)"),
     Option("grace", "TIME", values.seconds, "between TERM and KILL (30 s)"),
     Option("hang-timeout", "TIME", values.seconds, "fail, with every rank's stack, after this long without progress"),
+    Option("progress", "REGEX", _pattern, "the lines that are progress; a number that it captures is the step"),
     Option("requeue-on", "SIGNAL", values.signal_number, "pass this signal on, wait, and requeue the Slurm job"),
     Option("cold", None, None, "start each rank as a new interpreter"),
     Option("preload", "MODULES", values.names, "import these too before the fork", repeats=True),
     Option("prebuild", "OPS", values.names, "JIT extensions to build before ranks start", repeats=True),
     Option("no-prebuild", None, None, "build nothing ahead"),
     Option("bind", "HOW", values.one_of(*BINDINGS), f"give each rank its own CPUs: {', '.join(BINDINGS)}"),
+    Option("rank-wrapper", "COMMAND", values.words, "run ranks under a profiler or debugger; {rank} is filled in"),
+    Option("wrapped-ranks", "RANKS", _ranks, "which ones, such as 0,8-11 (default: all)"),
     Option("task-per-rank", None, None, "make each rank an MPI task (default: if the script imports mpi4py)"),
     Option("ray-driver", None, None, "run a program that drives Ray itself, once"),
     Option("clean-group", "GLOB", values.one, "stale Ray placement groups to remove", repeats=True),

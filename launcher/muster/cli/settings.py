@@ -57,6 +57,8 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
         names = (field.name for field in dataclasses.fields(of))  # type: ignore[arg-type]
         return of(**{name: values[name] for name in names if name in values}, **more)
 
+    if values.get("wrapped_ranks") and not values.get("rank_wrapper"):
+        raise MusterError("--wrapped-ranks picks the ranks for --rank-wrapper. Give that too.")
     python = values.get("python") or default_python() or sys.executable
     return JobSpec(
         program=Program(command, kind, os.path.abspath(os.path.expanduser(python)) if os.sep in python else python),

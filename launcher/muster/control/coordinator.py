@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -55,7 +56,7 @@ class Coordinator:
         try:
             while (message := await channel.receive()) and agent in self.channels:
                 if isinstance(message, m.Heartbeat):
-                    channel.send(message)
+                    channel.send(m.Heartbeat(message.sent_at, clock=time.time()))
                 elif isinstance(message, m.Join):
                     message = self._with_addresses(message, channel)
                 self._receive(agent, message)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from muster.job.launch import Driven, Rendezvous
-from muster.job.plan import Offer, Placement, place
+from muster.job.plan import Offer, Placement, fill_seats, place
 from muster.job.spec import JobSpec, NodeRange
 from muster.protocol import messages as m
 from muster.system.address import is_loopback
@@ -22,23 +22,77 @@ class Roster:
         self.members: dict[int, m.Join] = {}
         self.prepared: dict[int, m.Prepared] = {}
         self._by_node_rank: dict[int | None, m.Join] = {}
-        self._gone = 0
+        self.size = NodeRange(self.nnodes.min, self.nnodes.max - rendezvous.spares)  # of the job that trains
+        self.benched: set[int] = set()  # members that are blamed, and get no ranks
+        self._seats: list[int] = []  # the agents of the last attempt, by node rank
+        self._order = {node_rank: at for at, node_rank in enumerate(rendezvous.order)}
+        self._gone: list[int | None] = []  # node ranks
+
+    @property
+    def expected(self) -> int:
+        """How many members there are, when all have come."""
+        return self.nnodes.max - len(self._gone)
 
     @property
     def nodes_left(self) -> float:
         """How many nodes a further attempt could have."""
-        return math.inf if self.rendezvous.by_hand and self.rendezvous.takes_newcomers else self.nnodes.max - self._gone
+        may_come = self.rendezvous.by_hand and (self.rendezvous.node_rank is None or self.size.is_elastic)
+        return math.inf if may_come else self.expected - len(self.benched)
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether a node could be left out, without waiting for a new one."""
+        return self._usable() > self.size.min and self.nnodes.is_elastic
+
+    @property
+    def has_enough(self) -> bool:
+        return self._usable() >= self.size.min
+
+    def _usable(self) -> float:
+        return min(
+            self.nodes_left, len(self.members) - len(self.benched) if self._seats else self.expected - len(self.benched)
+        )
 
     def admit(self, agent: int, join: m.Join) -> None:
         self.members[agent] = join
         if join.node_rank is not None:
             self._by_node_rank[join.node_rank] = join
+            if join.node_rank in self._gone:
+                self._gone.remove(join.node_rank)
 
     def forget(self, agent: int, for_good: bool = True) -> None:
-        self._by_node_rank.pop(self.members.pop(agent).node_rank, None)
+        self._by_node_rank.pop(node_rank := self.members.pop(agent).node_rank, None)
         self.prepared.pop(agent, None)
+        self.benched.discard(agent)
         if for_good:
-            self._gone += 1
+            self._gone.append(node_rank)
+
+    def give_up_on(self, node_rank: int) -> bool:
+        """Whether that is news: the node has never joined."""
+        if is_news := node_rank not in self._by_node_rank and node_rank not in self._gone:
+            self._gone.append(node_rank)
+        return is_news
+
+    def bench(self, agent: int) -> bool:
+        """Whether the job can do without it, and so will."""
+        if agent in self.members and self.has_spare:
+            self.benched.add(agent)
+        return agent in self.benched
+
+    def name(self, agent: int) -> str:
+        """As the user or the scheduler calls its host."""
+        join, names = self.members[agent], self.rendezvous.names
+        return names[join.node_rank] if names and join.node_rank is not None else join.host
+
+    def awaits_first_choice(self) -> bool:
+        """Whether a spare would now take the place of a node that is only slow."""
+        if not self.rendezvous.spares or self.rendezvous.node_rank is None:
+            return False
+        settled = {self.members[agent].node_rank for agent in (*self.prepared, *self.benched)}
+        return not settled.union(self._gone).issuperset(self._first_choice())
+
+    def _first_choice(self) -> Sequence[int]:
+        return (self.rendezvous.order or range(self.nnodes.max))[: self.size.max]
 
     def mistake(self, join: m.Join) -> str | None:
         """Why that node cannot be admitted."""
@@ -46,7 +100,7 @@ class Roster:
         if (theirs := NodeRange(join.min_nodes, join.max_nodes)) != self.nnodes:
             return (
                 f"the nodes disagree on the job's size: {self.hosts([LEADER])} says {self.nnodes} "
-                f"and {host} says {theirs}. Give every node the same --nnodes."
+                f"and {host} says {theirs}. Give every node the same --nnodes and --spares."
             )
         if (join.node_rank is None) != (self.rendezvous.node_rank is None):
             return f"{host} meets the others in another way. Give every node the same rendezvous options."
@@ -97,7 +151,8 @@ class Roster:
         """Nodes that come in any order get the same ranks at each launch, and so find their shards again."""
         members = self.members
         if self.rendezvous.node_rank is not None:
-            return sorted(agents, key=lambda agent: members[agent].node_rank or 0)
+            node_ranks = {agent: members[agent].node_rank or 0 for agent in agents}
+            return sorted(agents, key=lambda agent: self._order.get(node_ranks[agent], node_ranks[agent]))
         wishes = {members[agent].node_order for agent in agents}
         if None not in wishes and len(wishes) == len(agents):
             return sorted(agents, key=lambda agent: members[agent].node_order or 0)
@@ -105,14 +160,33 @@ class Roster:
 
     def place(self, ready: Iterable[int]) -> dict[int, Placement]:
         """The ranks of as many of these agents as the job has room for, in order. Those that came last stand by."""
-        agents = sorted(ready, key=lambda agent: (agent != LEADER, self.members[agent].node_rank or 0))
-        joins = {agent: self.members[agent] for agent in self._in_rank_order(agents[: self.nnodes.max])}
+        if self.rendezvous.spares:
+            self._seats = self._fill_seats(list(ready))
+        else:
+            agents = sorted(ready, key=lambda agent: (agent != LEADER, self.members[agent].node_rank or 0))
+            self._seats = self._in_rank_order(agents[: self.nnodes.max])
+        joins = {agent: self.members[agent] for agent in self._seats}
         # Where any task is a rank, all are, though one that is alone on its node cannot know that.
         if any(join.shares_node for join in joins.values()):
             offers = [Offer(join.host, 1, join.role) for join in joins.values()]
         else:
             offers = [Offer(f"#{agent}", join.nproc_per_node, join.role) for agent, join in joins.items()]
         return dict(zip(joins, place(offers), strict=True))
+
+    def _fill_seats(self, ready: list[int]) -> list[int]:
+        seats: Sequence[int | None] = self._seats
+        if not seats and self.rendezvous.node_rank is not None:
+            by_node_rank = {self.members[agent].node_rank: agent for agent in ready}
+            seats = [by_node_rank.get(node_rank) for node_rank in self._first_choice()]
+        return fill_seats(seats, self._in_rank_order(ready))[: self.size.max]
+
+    def unequal(self, agents: Iterable[int]) -> str | None:
+        """Why these could not take each other's places."""
+        counts = {self.members[agent].nproc_per_node: self.members[agent].host for agent in agents}
+        if not self.rendezvous.spares or len(counts) < 2:
+            return None
+        found = ", and ".join(f"{host} has {counted(count, 'rank')}" for count, host in counts.items())
+        return f"a spare can stand in only among equal nodes, but {found}. Give --nproc-per-node."
 
     def master_addrs(self, agents: Iterable[int], named: str | None, loopback: str) -> dict[int, str]:
         """Where each agent's ranks find the store: by the nodes' own word for where node 0 is, unless it was named."""

@@ -5,17 +5,17 @@ connection, or a timer. TRANSITIONS, at the end of this file, says what each eve
 not there is a ProtocolError.
 
               a node that the job needs cannot prepare
-       +----------------------------------------------> ABORT ----------------------------------+
-       |                                                                                        v
-    GATHER --enough nodes are prepared--> RUN --all done, a failure, a stop, a newcomer--> STOP --> OVER
-       ^                                   |                                              ^   |
-       |                                   +--a rank failed for want of another--> INQUIRE    |
-       +------------------------------- every node is empty, and the job restarts ------------+
+       +----------------------------------------------> ABORT --------------------------------------------+
+       |                                                                                                  v
+    GATHER --enough nodes are prepared--> RUN --all done, a failure, a stop, a newcomer--> STOP --> CHECK --> OVER
+       ^                                   |                                              ^           |
+       |                                   +--a rank failed for want of another--> INQUIRE            |
+       +------------------------------------ every node is empty, and the job restarts ---------------+
 
 The rules:
 
 - The first real failure is the cause.
-- A node with a problem is never started.
+- A node with a problem is never started. One that is blamed is not started again, if the job can do without it.
 - No two attempts overlap: a node counts as empty when it says so, or when its connection is Gone.
 - Nothing restarts after a request to stop. All other endings are for restarts.py to judge.
 - While a node of the attempt is suspended, so are all ranks and all timers.
@@ -26,10 +26,13 @@ import signal
 from collections.abc import Callable, Iterable
 from dataclasses import field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, get_args
 
 from muster.control import diagnosis
-from muster.control.restarts import Decision, decide
+from muster.control.attempt import Attempt
+from muster.control.blame import Blame
+from muster.control.relay import Relayed, relay
+from muster.control.restarts import FAILURES, Decision, Setbacks, decide
 from muster.control.roster import LEADER, Roster
 from muster.errors import MusterError
 from muster.job.launch import Launch
@@ -47,8 +50,9 @@ Outbox = list[tuple[int, m.Message]]
 SILENCE = 300.0  # without --hang-timeout, this long a silence is reported
 FINALIZE_TIMEOUT = 60.0  # and this long a wait of all ranks in MPI_Finalize ends the job
 _LATE_CAUSE = 0.25  # a dead rank's sockets close before it is reaped, so the others may report first
-_STACKS_TIMEOUT, _NATIVE_STACKS_TIMEOUT = 3.0, 12.0
+_STACKS_TIMEOUT, _NATIVE_STACKS_TIMEOUT = 4.0, 12.0  # from the question, or the latest page of an answer
 _MORE_PROBLEMS = 2.0  # how long one node's problem waits for the others to report theirs
+_LAST_CHECK = 3.0  # how long the verdict waits for NVML's word, where the job ends anyway
 _SLOW = 120.0
 
 
@@ -58,6 +62,7 @@ class Phase(Enum):
     RUN = auto()
     INQUIRE = auto()  # only consequences have been seen, so the cause is sought before anyone is blamed
     STOP = auto()  # the nodes are ending their ranks
+    CHECK = auto()  # the nodes are empty, and say whether they are sound
     OVER = auto()
 
 
@@ -72,6 +77,8 @@ class Timer(Enum):
     LATE_CAUSE = auto()
     STACKS = auto()
     UNKILLABLE = auto()
+    LAST_CHECK = auto()
+    BACKOFF = auto()
 
 
 @dataclass
@@ -87,20 +94,11 @@ class ProtocolError(Exception):
 
 
 @dataclass
-class Attempt:
-    hosts: dict[int, str] = field(default_factory=dict)  # of the agents that were started, unless they are Gone
-    pending: set[int] = field(default_factory=set)  # not yet done; in STOP, not yet empty
-    failures: list[Failure] = field(default_factory=list)
-    stacks: list[Stack] = field(default_factory=list)
-    usage: list[m.Usage] = field(default_factory=list)
-    outcome: Outcome | None = None  # where it was stopped for another reason than its failures
-    stdin_reader: int | None = None
-
-
-@dataclass
 class Survey:
     """One round of asking every node for its stacks."""
 
+    request: m.AskStacks = field(default_factory=m.AskStacks)
+    follow_up: m.AskStacks | None = None
     askers: set[int] = field(default_factory=set)
     unanswered: set[int] = field(default_factory=set)
     pages: list[m.Stacks] = field(default_factory=list)
@@ -116,10 +114,12 @@ class JobState:
     def __init__(self, launch: Launch, now: float, claim_store: Callable[[], tuple[str, int]]) -> None:
         self.spec, self.rendezvous, self._claim_store = launch.spec, launch.rendezvous, claim_store
         self.driven = launch.driven
-        self.supervision, self.nnodes = launch.spec.supervision, launch.rendezvous.nnodes
+        self.supervision = launch.spec.supervision
         self.phase, self.now = Phase.GATHER, now
         self.roster = Roster(launch.rendezvous)
-        self.number, self.restarts = -1, launch.restarts
+        self.size, self.blame, self.setbacks = self.roster.size, Blame([*launch.blamed], self.roster.name), Setbacks()
+        self.number, self.restarts = launch.attempts - 1, launch.restarts
+        self.have_run: set[int] = set()  # the agents that have had ranks
         self.attempt, self.survey = Attempt(), Survey()
         self.problems: dict[int, Failure] = {}
         self.suspended: set[int] = set()
@@ -184,14 +184,14 @@ class JobState:
             return
         if mistake := self.roster.mistake(join):
             outcome = Outcome.of_error(MusterError(mistake), join.host, FailureKind.RENDEZVOUS)
-            if self.number < 0:
+            if not self.have_run:
                 self._finish(outcome)
                 self._turn_away(agent, join)
             else:
                 self._tell([agent], m.NodeEnded(outcome))
             return
         self.roster.admit(agent, join)
-        if len(members) >= self.nnodes.min:
+        if len(members) >= self.size.min:
             self.timers.cancel(Timer.JOIN, Timer.STILL_WAITING)
         if self.paused_at is not None:
             self._tell([agent], m.Suspend())
@@ -211,54 +211,80 @@ class JobState:
         """A newcomer is ready while the job runs."""
         self._note_prepared(agent, prepared)
         attempt = self.attempt
-        if len(attempt.pending) == len(attempt.hosts) < self.nnodes.max:
+        if len(attempt.pending) == len(attempt.hosts) < self.size.max:
             attempt.outcome = Outcome(Reason.NODE_JOINED, 1, host=self.roster.members[agent].host)
             self._stop()
-        else:
+        elif self.rendezvous.by_hand:
             self._tell([agent], m.Notice("the job has the nodes it needs; standing by"))
 
     def _gather_problem(self, agent: int, message: m.NotPrepared) -> None:
-        # A job of fixed size that has never run is most likely mistyped, and would wait for a stand-in in vain.
-        may_go_on = self.nnodes.is_elastic or self.number >= 0
-        if agent != LEADER and may_go_on and self.roster.nodes_left > self.nnodes.min:
+        if message.failure.is_failed_check:
+            can_do_without = self.roster.has_spare
+        else:  # a job of fixed size that has never run is most likely mistyped, and would wait for a stand-in in vain
+            may_go_on = self.rendezvous.nnodes.is_elastic or bool(self.have_run)
+            can_do_without = agent != LEADER and may_go_on and self.roster.nodes_left > self.size.min
+        if can_do_without:
             self._dismiss(agent, message)
             self._gather()
         else:
             self._enter(Phase.ABORT)
-            self._set_timer(Timer.MORE_PROBLEMS, _MORE_PROBLEMS)
+            # A check is the likelier fault if it fails everywhere, so the others' are worth waiting for.
+            patience = self.supervision.health_timeout if message.failure.kind is FailureKind.HEALTH_CHECK else 0
+            self._set_timer(Timer.MORE_PROBLEMS, _MORE_PROBLEMS + patience)
             self._collect_report(agent, message)
 
     def _dismiss(self, agent: int, message: m.NotPrepared) -> None:
         """A node that the job can do without has its trouble to itself."""
-        self._tell([agent], m.NodeEnded(diagnosis.of_problems([message.failure])))
-        self._forget(agent)
-        self._warn(f"{message.failure.host} could not prepare; going on without it")
+        failure = message.failure
+        if failure.is_failed_check:  # it stays, since it may be the one that we live in
+            self.problems[agent] = failure
+            self.roster.benched.add(agent)
+            self._warn(f"going on without {failure.host}: {failure.summary}")
+        else:
+            self._tell([agent], m.NodeEnded(diagnosis.of_problems([failure])))
+            self._forget(agent)
+            self._warn(f"{failure.host} could not prepare; going on without it")
 
     def _collect_report(self, agent: int, report: m.Prepared | m.NotPrepared) -> None:
         if isinstance(report, m.NotPrepared):
             self.problems[agent] = report.failure
         else:
             self._note_prepared(agent, report)
-        if len(self.problems) + len(self.roster.prepared) >= min(self.nnodes.max, self.roster.nodes_left):
+        if len(self.problems) + len(self.roster.prepared) >= self.roster.expected:
             self._abort(agent, report)
 
     def _abort(self, agent: int, event: Event) -> None:
-        self._finish(diagnosis.of_problems(list(self.problems.values())))
+        problems = list(self.problems.values())
+        if of_all := diagnosis.of_failed_checks(problems, len(self.roster.members)):
+            problems, self.problems = [of_all], {}
+        self._finish(diagnosis.of_problems(problems))
+
+    def _on_missed(self, agent: int, missed: m.Missed) -> None:
+        if self.roster.give_up_on(missed.node_rank):
+            self.blame.add_host(missed.host)
+            if self.phase is Phase.GATHER:
+                self._gather()
 
     def _ready(self) -> list[int]:
-        return [agent for agent in self.roster.prepared if agent not in self.suspended]
+        idle = self.suspended | self.roster.benched
+        return [agent for agent in self.roster.prepared if agent not in idle]
 
-    def _gather(self) -> None:
+    def _gather(self, agent: int = LEADER, timer: Timer | None = None) -> None:
         """Start, if enough nodes are ready and no more are worth waiting for."""
-        ready = len(self.roster.prepared) - len(self.suspended & self.roster.prepared.keys())
-        if ready < self.nnodes.min or LEADER not in self.roster.prepared or LEADER in self.suspended:
+        roster, size = self.roster, self.size
+        ready = len(roster.prepared) - len((self.suspended | roster.benched) & roster.prepared.keys())
+        has_leader = (LEADER in roster.prepared or LEADER in roster.benched) and LEADER not in self.suspended
+        if ready < size.min or not has_leader or Timer.BACKOFF in self.timers:
             self.timers.cancel(Timer.LAST_CALL)
-            if len(self.roster.members) < self.nnodes.min and Timer.JOIN not in self.timers:
+            if len(roster.members) - len(roster.benched) < size.min and Timer.JOIN not in self.timers:
                 self._wait_for_nodes()
-        elif ready >= min(self.nnodes.max, self.roster.nodes_left) or self.number >= 0:
+        elif self.have_run or (ready >= min(size.max, roster.nodes_left) and not roster.awaits_first_choice()):
             self._start()
         elif Timer.LAST_CALL not in self.timers:
-            self._set_timer(Timer.LAST_CALL, self.spec.rendezvous.last_call_timeout)
+            asked = self.spec.rendezvous
+            self._set_timer(
+                Timer.LAST_CALL, asked.last_call_timeout if size.is_elastic else self.rendezvous.join_timeout
+            )
 
     def _wait_for_nodes(self) -> None:
         self._set_timer(Timer.JOIN, self.rendezvous.join_timeout)
@@ -278,33 +304,36 @@ class JobState:
         self._set_timer(timer, 30)
 
     def _say_who_is_slow(self, agent: int, timer: Timer) -> None:
-        if slow := self.roster.members.keys() - self.roster.prepared.keys():
+        if slow := self.roster.members.keys() - self.roster.prepared.keys() - self.roster.benched:
             self._show(m.Notice(f"still importing or building on {self.roster.hosts(slow)}"))
         self._set_timer(timer, _SLOW)
 
     def _start(self, agent: int = LEADER, timer: Timer | None = None) -> None:
         members, asked = self.roster.members, self.spec.rendezvous
-        placements = self.roster.place(self._ready())
+        placements = self.roster.place(ready := self._ready())
         try:
-            if (reader := self.spec.console.stdin_rank) >= (world_size := placements[LEADER].world_size):
-                raise MusterError(f"--stdin-rank is {reader}, but the ranks end at {world_size - 1}.")
-            if self.driven and self.number < 0 and (mismatch := self.roster.mismatch(self.driven, self.spec)):
-                raise MusterError(mismatch)
+            self.spec.check_ranks(world_size=next(iter(placements.values())).world_size)
+            mismatch = self.driven and self.number < 0 and self.roster.mismatch(self.driven, self.spec)
+            if mistake := mismatch or self.roster.unequal(ready):
+                raise MusterError(mistake)
             loopback, port = self._claim_store()
         except MusterError as error:
             return self._finish(Outcome.of_error(error, members[LEADER].host))
         self._enter(Phase.RUN)
         self.number += 1
-        self.attempt = Attempt({each: members[each].host for each in placements}, set(placements))
+        self.have_run.update(placements)
+        hosts = {each: members[each].host for each in placements}
+        ranks = {each: placement.ranks for each, placement in placements.items()}
+        self.attempt = Attempt(hosts, ranks, self.now, set(placements))
         self._expect_progress()
         masters = self.roster.master_addrs(placements, asked.local_addr or asked.master_addr, loopback)
         nodes, sizes = [], node_sizes(placements.values())
         for each, placement in placements.items():
-            self._tell(
-                [each], m.StartRanks(Assignment(placement, self.number, self.restarts, masters[each], port, sizes))
-            )
-            nodes.append(m.PlannedNode(members[each].host, list(placement.ranks), self.roster.prepared[each].spans))
-        self._tell([LEADER], m.AttemptStarted(self.number, join_address(masters[LEADER], port), nodes))
+            assignment = Assignment(placement, self.number, self.restarts, masters[each], port, sizes)
+            self._tell([each], m.StartRanks(assignment))
+            spans = self.roster.prepared[each].spans
+            nodes.append(m.PlannedNode(hosts[each], list(ranks[each]), spans, members[each].node_rank))
+        self._tell([LEADER], m.AttemptStarted(self.number, join_address(next(iter(masters.values())), port), nodes))
 
     # Running.
 
@@ -324,29 +353,28 @@ class JobState:
         if not self.attempt.pending:
             self._stop()
 
-    def _pass_signal(self, agent: int, message: m.Signal) -> None:
-        self._tell(self.roster.members, message)
+    def _relay(self, agent: int, message: Relayed) -> None:
+        for agents, each in relay(agent, message, self.attempt, self.roster.members):
+            self._tell(agents, each)
 
-    def _pass_want_input(self, agent: int, message: m.WantInput) -> None:
-        self.attempt.stdin_reader = agent
-        self._tell([LEADER], message)
-
-    def _pass_input(self, agent: int, message: m.Input) -> None:
-        if self.attempt.stdin_reader is not None:
-            self._tell([self.attempt.stdin_reader], message)
-
-    # Nodes that leave.
+    # Losing nodes.
 
     def _forget(self, agent: int) -> None:
         # Until the job has begun, a node that is started by hand may be started again.
-        self.roster.forget(agent, for_good=self.number >= 0 or not self.rendezvous.by_hand)
+        self.roster.forget(agent, for_good=bool(self.have_run) or not self.rendezvous.by_hand)
         self.suspended.discard(agent)
         self._note_answer(agent)
 
-    def _leave_gathering(self, agent: int, leaving: m.Leaving) -> None:
+    def _lose(self, agent: int, leaving: m.Leaving) -> None:
+        if not leaving.was_stopped and (self.have_run or not self.rendezvous.by_hand):
+            self.blame.add(agent)
         self._forget(agent)
+
+    def _leave_gathering(self, agent: int, leaving: m.Leaving) -> None:
+        self._lose(agent, leaving)
         outcome = diagnosis.of_failures([leaving.failure])
-        if not self.rendezvous.by_hand and self._decide(outcome) is Decision.END:
+        can_be_started_again = self.rendezvous.by_hand and (not self.have_run or self.roster.nodes_left == math.inf)
+        if not can_be_started_again and self._decide(outcome) is Decision.END:
             self._finish(outcome)
         else:
             self._gather()
@@ -369,8 +397,8 @@ class JobState:
         self._await_departure(agent, leaving)
 
     def _await_departure(self, agent: int, leaving: m.Leaving) -> None:
-        self._forget(agent)
-        if agent in self.attempt.pending:
+        self._lose(agent, leaving)
+        if self.phase is Phase.STOP and agent in self.attempt.pending:
             self.timers[Timer.UNKILLABLE] = max(self.timers[Timer.UNKILLABLE], self.now + leaving.grace + UNKILLABLE)
 
     def _on_gone(self, agent: int, gone: Gone) -> None:
@@ -415,6 +443,11 @@ class JobState:
     def _on_heartbeat(self, agent: int, heartbeat: m.Heartbeat) -> None:
         if heartbeat.progress:
             self._expect_progress()
+        attempt = self.attempt
+        # Nodes may stand a step apart, so one of them speaks for the job: the first to have a step.
+        if heartbeat.step not in (None, attempt.reach.step) and attempt.counter in (None, agent):
+            attempt.counter, attempt.reach = agent, attempt.reach._replace(step=heartbeat.step)
+            self._show(m.Step(heartbeat.step or 0))
 
     def _expect_progress(self) -> None:
         if self.survey.suspicion is Timer.NO_PROGRESS:
@@ -431,18 +464,23 @@ class JobState:
     def _suspect_hang(self, agent: int, timer: Timer) -> None:
         if self.survey.suspicion is not Timer.NO_PROGRESS:
             self.survey.suspicion = timer
-        self._ask_stacks(m.AskStacks(native=timer is Timer.NO_PROGRESS))
+        self._ask_stacks(
+            m.AskStacks(native=timer is Timer.NO_PROGRESS, for_diagnosis=bool(self.supervision.hang_timeout))
+        )
 
     def _seek_cause(self, agent: int, timer: Timer) -> None:
-        self._ask_stacks(m.AskStacks())
+        self._ask_stacks(m.AskStacks(for_diagnosis=True))
 
     def _on_ask_stacks(self, agent: int, request: m.AskStacks) -> None:
         self.survey.askers.add(agent)
         self._ask_stacks(request)
 
     def _ask_stacks(self, request: m.AskStacks) -> None:
-        if self.survey.unanswered:
-            return  # those that are on their way will do
+        if self.survey.unanswered:  # those that are on their way will do, unless they say too little
+            if request.for_diagnosis and not self.survey.request.for_diagnosis:
+                self.survey.follow_up = request
+            return
+        self.survey.request = request
         self.survey.unanswered = self.attempt.hosts.keys() & self.roster.members.keys() - self.suspended
         if self.survey.unanswered:
             self._set_timer(Timer.STACKS, _NATIVE_STACKS_TIMEOUT if request.native else _STACKS_TIMEOUT)
@@ -453,6 +491,7 @@ class JobState:
     def _on_stacks(self, agent: int, page: m.Stacks) -> None:
         if agent in self.survey.unanswered:
             self.survey.pages.append(page)
+            self.timers[Timer.STACKS] = max(self.timers[Timer.STACKS], self.now + _STACKS_TIMEOUT)
             if page.is_last:
                 self._note_answer(agent)
 
@@ -469,7 +508,10 @@ class JobState:
         stacks += [Stack(self.roster.members[each].host, None, RankState.NODE_SILENT) for each in survey.unanswered]
         for page in m.Stacks.pages(stacks) if survey.askers else ():
             self._tell(survey.askers, page)
-        if self.phase is Phase.INQUIRE and Timer.LATE_CAUSE not in self.timers:
+        if survey.follow_up and self.phase in (Phase.RUN, Phase.INQUIRE):
+            self.survey.suspicion = survey.suspicion
+            self._ask_stacks(survey.follow_up)
+        elif self.phase is Phase.INQUIRE and Timer.LATE_CAUSE not in self.timers:
             self.attempt.stacks = stacks
             self._stop()
         elif self.phase is Phase.RUN and survey.suspicion is Timer.FINALIZE:
@@ -521,12 +563,13 @@ class JobState:
         self._enter(Phase.STOP)
         self._set_timer(Timer.UNKILLABLE, self.supervision.grace + UNKILLABLE)
         self.survey.suspicion, attempt.pending = None, set(attempt.hosts)
+        attempt.reach = attempt.reach._replace(seconds=self.now - attempt.began)
         # A rank that raised is left to finish its traceback and its exit handlers.
         spared = [each.rank for each in attempt.failures if each.rank is not None and not each.is_consequence]
         self._tell(attempt.hosts, m.StopRanks(int(number), from_outside, spared))
 
     def _on_stopped(self, agent: int, stopped: m.Stopped) -> None:
-        self.attempt.usage += stopped.usage
+        self.attempt.note_stopped(stopped)
         self._on_empty(agent)
 
     def _on_empty(self, agent: int) -> None:
@@ -538,48 +581,136 @@ class JobState:
         pending = self.attempt.pending
         if len(pending) > len(self.suspended) or LEADER in pending or not pending <= self.suspended:
             return
-        outcome = self._diagnose()
-        decision = self._decide(outcome)
-        if decision is Decision.END or not pending:
-            self._end_attempt(outcome, decision)
+        outcome = self.attempt.diagnose()
+        if not pending:
+            self.attempt.outcome = outcome
+            self._check_nodes(outcome)
+        elif not self._may_go_on(outcome):
+            self._end_job_with_attempt(outcome)
 
     def _give_up_on_ranks(self, agent: int, timer: Timer) -> None:
-        stuck = fold(self.attempt.hosts[each] for each in self.attempt.pending)
+        attempt, roster = self.attempt, self.roster
+        stuck = fold(attempt.hosts[each] for each in attempt.pending)
         self._warn(f"processes on {stuck} outlast SIGKILL, as if stuck in a driver")
-        outcome = self._diagnose()
+        outcome = attempt.diagnose()
+        for each in attempt.pending & roster.members.keys():
+            self.blame.add(each)
         if self._decide(outcome) is Decision.RESTART_FREE:
             outcome = Outcome.of(Reason.ERROR, Failure(FailureKind.UNKILLABLE, stuck))
-        self._end_attempt(outcome, Decision.END)
+        self._end_job_with_attempt(outcome)
 
-    def _diagnose(self) -> Outcome:
-        attempt = self.attempt
-        # A rank reports its exception before it exits, and its excepthook may then choose another code.
-        codes: dict[int | None, int] = {each.rank: each.code for each in attempt.usage if each.code > 0}
-        failures = [replace(each, code=codes.get(each.rank, each.code)) for each in attempt.failures]
-        return attempt.outcome or diagnosis.of_failures(failures, attempt.stacks)
+    # Checking the nodes, and deciding.
 
-    def _decide(self, outcome: Outcome) -> Decision:
+    def _check_nodes(self, outcome: Outcome) -> None:
+        attempt, roster = self.attempt, self.roster
+        may_go_on = self._may_go_on(outcome)
+        with_checks = {agent for agent in self._ready() if roster.prepared[agent].has_checks}
+        if may_go_on:
+            attempt.pending = with_checks
+        elif self.may_restart and outcome.reason in (Reason.RANK_FAILED, Reason.HUNG):
+            attempt.pending = with_checks & attempt.hosts.keys()
+        if not attempt.pending:
+            return self._conclude()
+        self._enter(Phase.CHECK)
+        self._tell(attempt.pending, m.Check(may_go_on))
+        if not may_go_on:
+            self._set_timer(Timer.LAST_CHECK, _LAST_CHECK)
+
+    def _on_checked(self, agent: int, checked: m.Checked) -> None:
+        if checked.fault:
+            self.attempt.faults[agent] = checked.fault
+        self._stop_waiting_for_check(agent)
+
+    def _leave_checking(self, agent: int, leaving: m.Leaving) -> None:
+        self._lose(agent, leaving)
+        self.attempt.hosts.pop(agent, None)
+        self.attempt.faults.pop(agent, None)
+        if not self.roster.has_enough and self.attempt.diagnose().reason is Reason.NODE_JOINED:
+            self.attempt.outcome = diagnosis.of_failures([leaving.failure])
+        self._stop_waiting_for_check(agent)
+
+    def _stop_waiting_for_check(self, agent: int) -> None:
+        self.attempt.pending.discard(agent)
+        if not self.attempt.pending:
+            self._conclude()
+
+    def _conclude_on_request(self, agent: int, request: m.StopJob) -> None:
+        self._end_job_with_attempt(self.attempt.diagnose(), request.outcome)
+
+    def _may_go_on(self, outcome: Outcome) -> bool:
+        """With a spare at hand, the checks may yet find a node to blame."""
+        return self._decide(outcome, sheds_node=self.roster.has_spare) is not Decision.END
+
+    def _decide(self, outcome: Outcome, sheds_node: bool = False) -> Decision:
         if not self.may_restart:
             return Decision.END
-        return decide(replace(outcome, restarts=self.restarts), self.supervision, self.nnodes, self.roster.nodes_left)
+        sheds_node |= outcome.reason is Reason.NODE_LOST and bool(self.rendezvous.spares) and self.roster.has_enough
+        outcome = replace(outcome, restarts=self.restarts)
+        return decide(outcome, self.supervision, self.size, self.roster.nodes_left, sheds_node)
 
-    def _end_attempt(self, outcome: Outcome, decision: Decision) -> None:
-        self._tell([LEADER], m.AttemptEnded(self.number, outcome, self.attempt.usage))
+    def _conclude(self, agent: int = LEADER, timer: Timer | None = None) -> None:
+        attempt, roster = self.attempt, self.roster
+        outcome = replace(attempt.diagnose(), faults=list(attempt.faults.values())[: diagnosis.MAX_GROUPS])
+        if of_all := diagnosis.of_failed_checks([*attempt.faults.values()], len(self._ready())):
+            return self._end_job_with_attempt(replace(outcome, faults=[of_all]))
+        culprits = self._blame_nodes(outcome)
+        shed = [each for each in culprits if roster.bench(each) and each in attempt.ranks]
+        if not attempt.faults.keys() <= roster.benched:
+            return self._end_job_with_attempt(outcome)
+        if (decision := self._decide(outcome, sheds_node=bool(shed))) is Decision.RESTART:
+            self.setbacks.note(outcome, attempt.reach)
+            decision = self._decide(outcome := replace(outcome, is_repeated=self.setbacks.is_repeated))
         if decision is Decision.END:
-            return self._finish(outcome)
-        if decision is Decision.RESTART:
-            self.restarts += 1
-        is_free = decision is Decision.RESTART_FREE
-        self._show(m.Restarting(replace(outcome, restarts=self.restarts), self.supervision.max_restarts, is_free))
+            return self._end_job_with_attempt(outcome)
+        self._restart(outcome, decision is Decision.RESTART_FREE, [roster.name(each) for each in shed])
+
+    def _blame_nodes(self, outcome: Outcome) -> list[int]:
+        """Returns the agents that there is new evidence against."""
+        attempt, roster = self.attempt, self.roster
+        if outcome.reason in FAILURES:
+            convicted, cleared = self.blame.judge(outcome, attempt, roster.members, self.rendezvous.nnodes.max > 1)
+            roster.benched.discard(cleared)
+        else:
+            convicted = None
+        for each in attempt.faults:
+            self.blame.add(each)
+        return [each for each in dict.fromkeys([convicted, *attempt.faults]) if each is not None]
+
+    def _restart(self, outcome: Outcome, is_free: bool, shed: list[str]) -> None:
+        attempt, limit = self.attempt, self.supervision.max_restarts
+        self._tell([LEADER], m.AttemptEnded(self.number, outcome, attempt.usage, attempt.reach.step))
+        self.restarts += not is_free
+        delay = 0 if is_free else self.setbacks.backoff(self.supervision.max_backoff)
+        has_spare = len(self.roster.members) - len(self.roster.benched) >= len(attempt.ranks)
+        self._show(m.Restarting(self._of_job(outcome), limit, is_free, delay, shed, has_spare))
         self._enter(Phase.GATHER)
         self.attempt = Attempt()
         self._follow_suspension()
+        if delay:
+            self._set_timer(Timer.BACKOFF, delay)
         self._gather()
 
+    def _end_job_with_attempt(self, outcome: Outcome, of_job: Outcome | None = None) -> None:
+        if outcome.reason is Reason.NODE_JOINED and outcome.faults:
+            outcome = diagnosis.of_problems(outcome.faults)
+        self._tell([LEADER], m.AttemptEnded(self.number, outcome, self.attempt.usage, self.attempt.reach.step))
+        self._finish(of_job if of_job and self._may_go_on(outcome) else outcome)
+
+    def _of_job(self, outcome: Outcome) -> Outcome:
+        for agent, problem in self.problems.items():
+            if problem.is_failed_check and agent in self.roster.members:
+                self.blame.add(agent)
+        return replace(outcome, restarts=self.restarts, blamed=self.blame.hosts)
+
     def _finish(self, outcome: Outcome) -> None:
-        self.phase, self.outcome = Phase.OVER, replace(outcome, restarts=self.restarts)
+        self.phase, self.outcome = Phase.OVER, self._of_job(outcome)
         self.timers.clear()
-        self._tell(self.roster.members, m.JobEnded(self.outcome))
+        members = self.roster.members
+        # Where each node has a command of its own, that of a spare which was never needed has done its job.
+        has_spares = self.rendezvous.spares and self.have_run and not self.driven
+        unused = members.keys() - self.have_run - self.roster.benched - {LEADER} if has_spares else set()
+        self._tell(unused, m.JobEnded(Outcome(Reason.SUCCEEDED, 0)))
+        self._tell((agent for agent in members if agent not in unused), m.JobEnded(self.outcome))
 
     # The way out.
 
@@ -607,11 +738,10 @@ _Row = dict[type | Timer, Callable[[JobState, int, Any], None]]
 _WHILE_ALIVE: _Row = {
     m.Join: JobState._admit,
     m.Heartbeat: JobState._ignore,
-    m.Signal: JobState._pass_signal,
+    m.Missed: JobState._on_missed,
     m.Suspend: JobState._suspend,
     m.Resume: JobState._resume,
-    m.WantInput: JobState._pass_want_input,
-    m.Input: JobState._pass_input,
+    **dict.fromkeys(get_args(Relayed), JobState._relay),
     m.AskStacks: JobState._on_ask_stacks,
     m.Stacks: JobState._on_stacks,
     Timer.STACKS: JobState._close_survey,
@@ -637,6 +767,7 @@ TRANSITIONS: dict[Phase, _Row] = {
         Timer.STILL_WAITING: JobState._say_who_is_missing,
         Timer.STILL_PREPARING: JobState._say_who_is_slow,
         Timer.LAST_CALL: JobState._start,
+        Timer.BACKOFF: JobState._gather,
     },
     Phase.ABORT: {
         **_WHILE_ALIVE,
@@ -675,6 +806,15 @@ TRANSITIONS: dict[Phase, _Row] = {
         m.Suspend: JobState._suspend_stopping,
         m.StopJob: JobState._hasten_on_request,
         Timer.UNKILLABLE: JobState._give_up_on_ranks,
+    },
+    Phase.CHECK: {
+        **_WHILE_ALIVE,
+        m.Prepared: JobState._note_prepared,
+        m.NotPrepared: JobState._dismiss,
+        m.Checked: JobState._on_checked,
+        m.Leaving: JobState._leave_checking,
+        m.StopJob: JobState._conclude_on_request,
+        Timer.LAST_CHECK: JobState._conclude,
     },
 }
 # Whatever agents may say is still on its way when the job ends.

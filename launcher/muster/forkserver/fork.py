@@ -40,8 +40,8 @@ class Fork:
         if order.cpus:
             os.sched_setaffinity(0, order.cpus)
         if config.kind == "program":
-            self._exec(order.argv[0], order.argv)
-        if config.cold:
+            self._exec(order.argv)
+        if config.cold or order.wrapper:
             self.exec_cold()
         for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
             _reopen(stream)
@@ -64,15 +64,15 @@ class Fork:
             os.set_inheritable(fd, True)
         for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):  # they outlive exec
             signal.setitimer(timer, 0)
-        argv = exec_command(config.kind, self.order.argv, self.order.slot, reports, self.stacks, config.checks_mpi)
-        self._exec(sys.executable, argv)
+        self._exec(exec_command(config.kind, self.order.argv, self.reporter, self.stacks, config.checks_mpi))
 
-    def _exec(self, program: str, argv: list[str]) -> NoReturn:
+    def _exec(self, command: list[str]) -> NoReturn:
+        argv = [*self.order.wrapper, *command]
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            os.execvpe(program, argv, self.startup.environ | self.order.variables)
+            os.execvpe(argv[0], argv, self.startup.environ | self.order.variables)
         except OSError as error:
             self.reporter.send(wire.NotStarted(self.order.slot, 126, f"cannot run {argv[0]}: {error.strerror}"))
             os._exit(126)

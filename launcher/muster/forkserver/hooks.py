@@ -1,4 +1,4 @@
-"""Replaces functions and attributes for a while, and leaves no trace of it."""
+"""Ways into other people's modules: replacements that leave no trace, and actions that follow an import."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import Any
+    from typing import Any, ClassVar
 
 _MISSING = object()
 
@@ -58,6 +58,47 @@ class Hooks:
             if not originals.keys().isdisjoint(map(id, namespace.values())):
                 namespace.update({name: originals[id(it)] for name, it in namespace.items() if id(it) in originals})
         self._replaced.clear()
+
+
+def after_import(name: str, action: Callable[[Any], object]) -> None:
+    """Call `action` with the module as soon as it has run, before its importer sees it; or now, if it has.
+
+    A preloaded module runs in the server. So an action for one must be set there, by `adapters.install`.
+    """
+    _AfterImport.actions.setdefault(name, []).append(action)
+    if _AfterImport not in sys.meta_path:
+        sys.meta_path.insert(0, _AfterImport)
+    if module := sys.modules.get(name):
+        action(module)
+
+
+class _AfterImport:
+    """An import finder that leaves the search to those behind it, and stands in for the loader that they find."""
+
+    actions: ClassVar[dict[str, list[Callable[[Any], object]]]] = {}
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in cls.actions:
+            return None
+        finders: list[Any] = sys.meta_path
+        for finder in finders[finders.index(cls) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                spec.loader = cls(spec)
+                return spec
+        return None
+
+    def __init__(self, spec: Any) -> None:
+        self._spec, self._loader = spec, spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        for action in self.actions[self._spec.name]:
+            action(sys.modules[self._spec.name])
 
 
 def namespace_of(module: object) -> dict[str, Any]:

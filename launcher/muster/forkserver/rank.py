@@ -12,6 +12,9 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFil
 from itertools import takewhile
 
 from . import wire
+from .debugger import adapt_pdb
+from .hooks import after_import
+from .inspector import Inspector, adapt_c10d
 from .mpi import MpiWatch
 from .reports import Reporter
 
@@ -23,9 +26,14 @@ if TYPE_CHECKING:
 # Real-time signals queue, and no training script uses them. MPI and profilers take the lowest ones.
 STACK_SIGNAL = signal.SIGRTMIN + 11
 _OUR_FOLDER = os.path.dirname(__file__)
-_BOOT = os.path.join(_OUR_FOLDER, "boot.py")
+BOOT = os.path.join(_OUR_FOLDER, "boot.py")
 # With its flags, but not the -S that only the server has.
-_INTERPRETER = [word for word in takewhile(_BOOT.__ne__, sys.orig_argv) if word != "-S"]
+_INTERPRETER = [word for word in takewhile(BOOT.__ne__, sys.orig_argv) if word != "-S"]
+
+
+def adapt() -> None:
+    after_import("torch.distributed.distributed_c10d", adapt_c10d)
+    after_import("pdb", adapt_pdb)
 
 
 def is_archive(script: str) -> bool:
@@ -48,21 +56,24 @@ def clear_modules(keep: set[str]) -> dict[str, Any]:
     return {name: sys.modules.pop(name) for name in sys.modules.keys() - keep}
 
 
-def exec_command(kind: str, argv: list[str], slot: int, reports: int, stacks: int, checks_mpi: bool) -> list[str]:
+def exec_command(kind: str, argv: list[str], reporter: Reporter, stacks: int, checks_mpi: bool) -> list[str]:
     """The command for a rank that is a new interpreter, with this one's flags. It ends up in `after_exec`."""
-    settings = f"{kind},{slot},{reports},{stacks},{checks_mpi:d}"
-    return [*_INTERPRETER, _BOOT, "rank", settings, *argv]
+    settings = f"{kind},{reporter.slot},{reporter.fd},{reporter.inode},{stacks},{checks_mpi:d}"
+    return [*_INTERPRETER, BOOT, "rank", settings, *argv]
 
 
 def after_exec(settings: str, argv: list[str], modules_at_start: set[str]) -> Rank:
     kind, *numbers = settings.split(",")
-    slot, reports, stacks, checks_mpi = map(int, numbers)
-    for fd in (reports, stacks):
-        os.set_inheritable(fd, False)
+    slot, reports, inode, stacks, checks_mpi = map(int, numbers)
+    if (reporter := Reporter(reports, slot, inode)).is_connected():
+        for fd in (reports, stacks):
+            os.set_inheritable(fd, False)
+    else:  # a --rank-wrapper has closed both
+        stacks = 2
     first = first_path_entry(kind, argv[0])
     clear_modules(modules_at_start)
     sys.path[:0] = first
-    return Rank(kind, argv, Reporter(reports, slot), stacks, bool(checks_mpi))
+    return Rank(kind, argv, reporter, stacks, bool(checks_mpi))
 
 
 class Rank:
@@ -77,6 +88,8 @@ class Rank:
             faulthandler.enable(stacks)
         if checks_mpi:
             MpiWatch(reporter).install()
+        self.inspector = Inspector.of_rank = Inspector(reporter)
+        adapt()
 
     def run(self) -> None:
         """The script runs in this frame, so that few of ours lie beneath its own."""
@@ -100,6 +113,7 @@ class Rank:
             elif code & 0xFF:
                 text = "" if code is request.code else str(request.code)
                 self.reporter.send(wire.Raised(self.reporter.slot, code & 0xFF, text, ""))
+                self.inspector.hand_over()
             raise
         except BaseException as error:
             self._show(error)
@@ -122,6 +136,7 @@ class Rank:
             self.reporter.send(
                 wire.Raised(self.reporter.slot, code, summary, "".join(traceback.format_exception(error)))
             )
+        self.inspector.hand_over()
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         try:
             sys.excepthook(type(error), error, frames)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from contextlib import suppress
 
 from . import wire
@@ -13,16 +14,27 @@ _MAX_TEXT = 16_000
 class Reporter:
     """Sends datagrams straight to the agent, so that they arrive before the news of the rank's exit."""
 
-    def __init__(self, fd: int, slot: int) -> None:
+    def __init__(self, fd: int, slot: int, inode: int | None = None) -> None:
         self.fd, self.slot = fd, slot
-        self.pid, self.inode = os.getpid(), os.fstat(fd).st_ino
+        self.pid, self.inode = os.getpid(), inode or os.fstat(fd).st_ino
 
-    def send(self, report: wire.Message) -> None:
-        if os.getpid() != self.pid:  # a process that the script forked is not the rank
+    def is_connected(self) -> bool:
+        """A process that the script forked is not the rank; and the script or a wrapper may have closed the socket."""
+        try:
+            return os.getpid() == self.pid and os.fstat(self.fd).st_ino == self.inode
+        except OSError:
+            return False
+
+    def send(self, report: wire.Message, fd: int | None = None) -> None:
+        if not self.is_connected():
             return
         for name, value in vars(report).items():
             if isinstance(value, str):
                 setattr(report, name, value[-_MAX_TEXT:])
         with suppress(OSError):
-            if os.fstat(self.fd).st_ino == self.inode:  # the script may have closed it
+            if fd is None:
                 os.write(self.fd, wire.pack(report))
+            else:
+                with socket.socket(fileno=os.dup(self.fd)) as link:
+                    link.settimeout(None)  # a default timeout would leave it non-blocking, for all ranks
+                    socket.send_fds(link, [wire.pack(report)], [fd])

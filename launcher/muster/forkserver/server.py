@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from . import tree, wire
 from .fork import Fork
-from .rank import Rank, clear_modules, first_path_entry
+from .rank import BOOT, Rank, adapt, clear_modules, first_path_entry
 from .startup import Startup, preloaded_libraries
 
 TYPE_CHECKING = False
@@ -57,6 +57,7 @@ class Server:
         self.link, self.reports, self.config, self.startup = link, reports, config, startup
         self.veil: Veil | None = None
         self.ranks: dict[int, int] = {}  # slot by pid, until reaped
+        self.wrapped: dict[int, str] = {}  # by a wrapper's pid: a word in the command of the rank beneath it
         self.sessions: set[int] = set()  # of this attempt's ranks, living or not
         self.warned: set[int] = set()  # groups that have had the stop signal
         self.litter: list[str] = []
@@ -99,6 +100,7 @@ class Server:
 
         sys.path[:] = path
         ours = clear_modules(self.startup.modules)  # those that a library imports too get an entry like any other
+        adapt()
         try:
             self.veil = preload(scan, self.config)
         except PreloadRejected as rejection:
@@ -181,6 +183,8 @@ class Server:
                 return Fork(self.config, order, fds, self.reports, self.startup)
             self.ranks[pid] = order.slot
             self.sessions.add(pid)
+            if order.wrapper:
+                self.wrapped[pid] = order.argv[0] if self.config.kind == "program" else BOOT
             wire.send(self.link, wire.Started(order.slot, pid))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for fd in fds:
@@ -199,7 +203,8 @@ class Server:
                     if to_groups:
                         self.warned.add(pid)
                     continue
-            tree.send_signal([pid], number)
+            # A profiler writes its report when the rank ends, and may not if it is signalled itself.
+            tree.send_signal([tree.beneath_wrapper(pid, self.wrapped[pid]) if pid in self.wrapped else pid], number)
 
     def kill(self) -> None:
         self.stopping = True
@@ -217,7 +222,7 @@ class Server:
             if self.stopping:
                 tree.remove_litter(self.litter)
                 self.stopping, self.swept_at = False, None
-                self.sessions, self.warned, self.litter = set(), set(), []
+                self.sessions, self.warned, self.wrapped, self.litter = set(), set(), {}, []
                 wire.send(self.link, wire.Empty())
         else:
             if self.stopping and not self.ranks:

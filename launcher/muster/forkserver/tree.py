@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PF_EXITING = 0x4
 
 # Children of this process that are none of the job's ranks, such as an extension's builder.
 bystanders: set[int] = set()
@@ -50,6 +51,8 @@ class Process:
         # A main thread that has ended reads as a zombie while the other threads run on.
         self.ended = fields[0] == b"Z" and fields[17] == b"1"
         self.is_stuck = fields[0] == b"D"  # in a driver or on a disk, where no signal reaches it
+        # Known as soon as it begins to exit. With a CUDA context, it may be seconds more until it can be reaped.
+        self.exit_status = int(fields[49]) if int(fields[6]) & _PF_EXITING else None
 
 
 def processes() -> list[Process]:
@@ -72,6 +75,16 @@ def descendants(root: int, spare: Callable[[Process], bool] = lambda _: False) -
                 found.append(process)
                 parents.append(process.pid)
     return [process for process in found if not process.ended]
+
+
+def beneath_wrapper(pid: int, word: str) -> int:
+    """The process that a wrapper runs, known by a word of its command, which the wrapper's longer one has too."""
+    lengths = {}
+    for each in [pid, *(process.pid for process in descendants(pid))]:
+        with suppress(OSError), open(f"/proc/{each}/cmdline", "rb") as file:
+            if os.fsencode(word) in (command := file.read().split(b"\0")):
+                lengths[each] = len(command)
+    return min(lengths, key=lengths.__getitem__, default=pid)
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:

@@ -30,6 +30,11 @@ else:
 _KINDS: dict[str, Any] = {}
 _MARSHAL_VERSION = 4  # the two ends may be different Pythons; all of them read this version
 MAX_REPORT = 1 << 17
+# How closely to inspect a rank. Each gives the count of its collectives. TIMING also has the GPU time them from now
+# on; CALLS adds the latest; PACE does both; DIAGNOSIS adds their lines, and any exception that the rank holds.
+COUNT, TIMING, CALLS, PACE, DIAGNOSIS = range(5)
+# What a debugger wants of the terminal.
+TURN, LINE, NOTHING = "turn", "line", "nothing"
 
 
 # From the agent to the server.
@@ -61,6 +66,7 @@ class Spawn:
     cpus: list[int]
     open_files: tuple[int, int]
     litter: list[str]  # to remove when the attempt is over
+    wrapper: list[str]  # a profiler or a debugger to run the rank under
 
 
 @message
@@ -204,8 +210,51 @@ class Denied:
     reason: str
 
 
-Event = Started | NotStarted | Exited | LeaseExpired | Empty | ServerDied | Raised | Verdict | InMpiFinalize
-Message = Order | Scanned | Ready | Rejected | NotPreloaded | Denied | Event
+@message
+class Listening:
+    """Comes with the socket on which the rank takes Inspect and Typed. The agent's client puts it in `fd`."""
+
+    slot: int
+    fd: int
+
+
+@message
+class Inspected:
+    slot: int
+    depth: int
+    done: int  # collectives
+    has_groups: bool
+    calls: dict[str, list[tuple[Any, ...]]]
+    waited: float | None  # the share of its time that the GPU spends in collectives
+    is_doomed: bool  # a collective is overdue, and NCCL's watchdog is going to abort the process
+    exception: str
+    cost: float  # of this answer, in CPU seconds
+
+
+@message
+class Prompt:
+    slot: int
+    wanted: str
+
+
+# From the agent to a rank.
+
+
+@message
+class Inspect:
+    depth: int
+
+
+@message
+class Typed:
+    """The answer to a Prompt. None gives the turn to a rank that is to read its own stdin."""
+
+    line: str | None
+
+
+Report = Raised | Verdict | InMpiFinalize | Listening | Inspected | Prompt
+Event = Started | NotStarted | Exited | LeaseExpired | Empty | ServerDied | Report
+Message = Order | Inspect | Typed | Scanned | Ready | Rejected | NotPreloaded | Denied | Event
 
 
 def pack(message: Message) -> bytes:

@@ -1,10 +1,10 @@
-"""Lets `muster stacks` and `muster stop` reach a running job, with a key that only its private record holds."""
+"""Lets `muster top`, `stacks`, `signal` and `stop` reach a running job, with a key from its private record."""
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from muster import schedulers
 from muster.errors import MusterError
@@ -13,6 +13,7 @@ from muster.protocol.channel import Channel, WrongPeer, WrongVersion
 from muster.records.store import Record
 from muster.system import address
 
+T = TypeVar("T")
 _DIAL_TIMEOUT = 10
 
 
@@ -40,7 +41,7 @@ class ControlSocket:
 
     async def _serve(self, channel: Channel) -> None:
         self._channels.add(channel)
-        while isinstance(message := await channel.receive(), (m.AskStacks, m.StopJob)):
+        while isinstance(message := await channel.receive(), (m.AskStacks, m.AskSamples, m.Signal, m.StopJob)):
             self._request(message)
         self._channels.remove(channel)
         channel.close()
@@ -49,18 +50,29 @@ class ControlSocket:
 def ask_job(
     record: Record, request: m.Message, is_last: Callable[[m.Message], bool], timeout: float | None
 ) -> list[m.Message]:
-    """The command's side: send a request to a running job, and return what it says, up to the last of the answer."""
+    """Send a request to a running job, and return what it says, up to the last of the answer."""
 
-    async def ask(host: str, port: int) -> list[m.Message]:
-        channel = await asyncio.wait_for(Channel.dial(host, port, record.job["contact"]["key"]), _DIAL_TIMEOUT)
+    async def ask(channel: Channel) -> list[m.Message]:
         channel.send(request)
         heard = []
         while message := await asyncio.wait_for(channel.receive(), timeout):
             heard.append(message)
             if is_last(message):
-                channel.close()
                 return heard
         raise MusterError(f"job {record.id} ended before it answered. See `muster show {record.id}`.", code=1)
+
+    return talk_to_job(record, ask)
+
+
+def talk_to_job(record: Record, talk: Callable[[Channel], Awaitable[T]]) -> T:
+    """The command's side of the socket."""
+
+    async def connect(host: str, port: int) -> T:
+        channel = await asyncio.wait_for(Channel.dial(host, port, record.job["contact"]["key"]), _DIAL_TIMEOUT)
+        try:
+            return await talk(channel)
+        finally:
+            channel.close()
 
     if (state := record.state()) != "running":
         raise MusterError(f"job {record.id} is not running ({state}). See `muster show {record.id}`.", code=1)
@@ -68,7 +80,7 @@ def ask_job(
     with suppress(OSError, WrongPeer, asyncio.TimeoutError):
         try:
             if where := record.address():
-                return asyncio.run(ask(*where))
+                return asyncio.run(connect(*where))
         except WrongVersion as error:
             raise MusterError(
                 f"job {record.id} cannot be asked: {error}. Use that version; "

@@ -20,9 +20,19 @@ _BY_TEXT = {
         "There are more ranks than visible GPUs, or the device was chosen by RANK: "
         "lower --nproc-per-node, and choose the device by LOCAL_RANK."
     ),
-    r"Cannot re-initialize CUDA in forked subprocess": (
+    r"Cannot re-initialize CUDA in forked subprocess|CUDA(?: driver)? (?:error: )?initialization (?:error|failed)": (
         "CUDA was started before a fork: use the spawn start method for the script's own processes, "
         "and if it has none, run with --cold."
+    ),
+    r"illegal memory access|device-side assert|misaligned address|illegal instruction was": (
+        "That is a fault of the program's, which CUDA reports late: --env CUDA_LAUNCH_BLOCKING=1 finds its line."
+    ),
+    r"unspecified launch failure|(?:CUDA|HIP) error: unknown error": (
+        "That may be the program or the GPU, in which NVML finds no fault. Look for Xid in that host's `dmesg`; "
+        "if there is none, --env CUDA_LAUNCH_BLOCKING=1 finds the line."
+    ),
+    r"shared memory segment /dev/shm|failed to extend /dev/shm": (
+        "NCCL has run out of shared memory: enlarge /dev/shm (docker's --shm-size)."
     ),
     r"(?:NCCL|nccl).*(?:socketStartConnect|socketPollConnect|no socket interface|SystemError|system error)": (
         "NCCL could not connect the ranks: name the network with --interface, "

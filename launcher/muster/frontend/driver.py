@@ -4,11 +4,10 @@ import asyncio
 import collections
 import itertools
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from muster.control.restarts import Decision
 from muster.errors import MusterError
 from muster.frontend import driver_state as d
 from muster.frontend import process
@@ -32,6 +31,8 @@ class Starter(Protocol):
     transport: Transport
 
     def run(self, driver: "Driver") -> Coroutine[Any, Any, None]: ...
+
+    def keep_only(self, nodes: Sequence[int], launch: Launch) -> Launch: ...
 
 
 class Connection:
@@ -101,9 +102,9 @@ class Driver:
         self.processes = process.Processes(self.valve)
         self._begin(launch)
 
-    def _begin(self, launch: Launch) -> None:
+    def _begin(self, launch: Launch, delay: float = 0) -> None:
         """For each time that the agents are started."""
-        self.launch, self.born = launch, self.loop.time()
+        self.launch, self.born = launch, self.loop.time() + delay
         self.state = d.DriverState(launch, self.backend.transport.name, self.born)
         self.packed = pack_launch(launch, self.backend.transport)
         self.connections: list[Connection] = []
@@ -115,19 +116,29 @@ class Driver:
         try:
             while True:
                 await self._run_agents_once(delay)
-                outcome, (decision, delay) = self.state.outcome, self.state.relaunch()
-                debug.log(f"driver, after the agents have ended: {decision.name}", outcome)
-                if decision is Decision.END:
+                outcome, relaunch = self.state.outcome, self.state.relaunch()
+                debug.log(f"driver, after the agents have ended: {relaunch}", outcome)
+                if not relaunch:
                     return outcome
-                outcome = replace(outcome, restarts=outcome.restarts + 1)
-                self.frontend.post(m.Restarting(outcome, self.launch.spec.supervision.max_restarts, is_free=False))
-                if delay:
-                    self.say(f"waiting {delay:g} s, in case {self.state.names[0]} is only cut off and still runs ranks")
-                self._begin(replace(self.launch, restarts=outcome.restarts))
+                self._begin_again(outcome, relaunch)
+                delay = relaunch.delay
         except MusterError as error:
             return replace(Outcome.of_error(error, os.uname().nodename), restarts=self.launch.restarts)
         finally:
             self.processes.close()
+
+    def _begin_again(self, outcome: Outcome, relaunch: d.Relaunch) -> None:
+        is_free, old = bool(relaunch.nodes), self.state
+        outcome = replace(outcome, restarts=outcome.restarts + (not is_free))
+        launch = replace(self.launch, attempts=old.attempts, restarts=outcome.restarts, blamed=outcome.blamed)
+        self.frontend.post(m.Restarting(outcome, launch.spec.supervision.max_restarts, is_free))
+        if relaunch.nodes:
+            launch = self.backend.keep_only(relaunch.nodes, launch)
+            launch = replace(launch, rendezvous=replace(launch.rendezvous, order=relaunch.order))
+            self.say(f"going on without {old.names[0]}; {launch.rendezvous.names[0]} takes over as node 0")
+        if relaunch.delay:
+            self.say(f"waiting {relaunch.delay:g} s, in case {old.names[0]} is only cut off and still runs ranks")
+        self._begin(launch, relaunch.delay)
 
     async def _run_agents_once(self, delay: float) -> None:
         async def run_backend() -> None:

@@ -15,15 +15,16 @@ The rules:
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from muster.control.restarts import Decision, decide
 from muster.control.state import ProtocolError
 from muster.errors import MusterError
 from muster.job.launch import Launch
+from muster.job.plan import fill_seats
 from muster.protocol import messages as m
 from muster.protocol.endings import Failure, FailureKind, Outcome, Reason
 from muster.protocol.timeouts import HEARTBEAT, Silence, Timeouts
@@ -121,6 +122,12 @@ class HangUp:
 Action = Send | Show | HangUp
 
 
+class Relaunch(NamedTuple):
+    delay: float
+    nodes: Sequence[int] = ()  # those to go on with, which costs no restart; with none, all
+    order: Sequence[int] = ()
+
+
 class DriverState:
     """What the driver knows of the agents that it has started once. `outcome` is there when the phase is OVER."""
 
@@ -134,7 +141,11 @@ class DriverState:
         self.sound: set[int] = set()  # greeted, and in no trouble since
         self.silences: dict[int, Silence] = {}
         self.troubles: dict[int, Outcome] = {}  # of nodes that ended by themselves, or were lost
+        self.lost: dict[int, Outcome] = {}  # those that the job has gone on without
         self.verdict: Outcome | None = None  # the coordinator's
+        # What the coordinator has said of the job so far, for the one that may follow it.
+        self.attempts, self.restarts, self.blamed = launch.attempts, launch.restarts, list(launch.blamed)
+        self.seats = list(launch.rendezvous.order or self.alive)[: len(self.names) - launch.rendezvous.spares]
         self.coordinator_address: m.CoordinatorAddress | None = None
         self.stop_requested = self.in_haste = self.node_0_is_dead = False
         self.timers: Timers[Timer] = Timers({Timer.HEARTBEAT: now + HEARTBEAT, Timer.STILL_WAITING: now + _SLOW})
@@ -167,17 +178,38 @@ class DriverState:
         nobody_spoke = MusterError("the agents ended without a word.", code=1)
         outcome = self.verdict or next(iter(troubles.values()), None) or Outcome.of_error(nobody_spoke, self.names[0])
         others = [trouble for _, trouble in sorted(troubles.items()) if trouble is not outcome]
-        return replace(outcome, other_nodes=others, restarts=max(outcome.restarts, self.launch.restarts))
+        lost = [self.names[node] for node, each in {**self.lost, **troubles}.items() if each.reason is Reason.NODE_LOST]
+        blamed = outcome.blamed if self.verdict and outcome.blamed else list(dict.fromkeys([*self.blamed, *lost]))
+        return replace(outcome, other_nodes=others, restarts=max(outcome.restarts, self.restarts), blamed=blamed)
 
-    def relaunch(self) -> tuple[Decision, float]:
-        """Whether to start all agents again, on new nodes where need be; and after how many seconds."""
+    def relaunch(self) -> Relaunch | None:
+        """Whether to start the agents again: without node 0, whose coordinator has gone with it; or on new nodes."""
         outcome, driven, nnodes = self.outcome, self.launch.driven, self.launch.rendezvous.nnodes
-        if self.stop_requested or not (driven and driven.replaces_nodes and outcome.lost_a_node):
-            return Decision.END, 0
-        decision = decide(outcome, self.launch.spec.supervision, nnodes._replace(min=nnodes.max), nodes_left=math.inf)
+        if self.stop_requested:
+            return None
         # The coordinator has waited for the ranks of any other node. Its own may run on until it misses us.
-        may_be_cut_off = 0 in self.troubles and not self.node_0_is_dead
-        return decision, self.timeouts.driver + 2 * HEARTBEAT if may_be_cut_off else 0
+        may_be_cut_off = 0 in self.troubles and not self.node_0_is_dead and self.attempts > self.launch.attempts
+        lease = self.timeouts.driver + 2 * HEARTBEAT
+        delay = max(0, lease - self.silences[0].seconds) if may_be_cut_off else 0
+        if 0 in self.troubles and not self.verdict and len(nodes := self._survivors()) >= nnodes.min:
+            return Relaunch(delay, nodes, self._order_among(nodes))
+        if not (driven and driven.replaces_nodes and outcome.lost_a_node):
+            return None
+        decision = decide(outcome, self.launch.spec.supervision, nnodes._replace(min=nnodes.max), nodes_left=math.inf)
+        return None if decision is Decision.END else Relaunch(delay)
+
+    def _survivors(self) -> list[int]:
+        """Blamed nodes are left out too, if enough others are there."""
+        ended = {**self.lost, **self.troubles}
+        gone = {node for node, each in ended.items() if each.reason is not Reason.COORDINATOR_LOST}
+        nodes = [node for node in range(len(self.names)) if node not in gone]
+        sound = [node for node in nodes if self.names[node] not in self.blamed]
+        return sound if len(sound) >= self.launch.rendezvous.nnodes.min else nodes
+
+    def _order_among(self, nodes: list[int]) -> list[int]:
+        """Their new node ranks, in the order in which they are to get ranks."""
+        new = {node: at for at, node in enumerate(nodes)}
+        return [new[node] for node in fill_seats(self.seats, nodes)]
 
     def _step(self, event: Event | Timer) -> None:
         kind = event if isinstance(event, Timer) else type(event)
@@ -226,7 +258,10 @@ class DriverState:
                 self._on_verdict(outcome)
             case message:
                 if isinstance(message, m.AttemptStarted):
-                    self.phase = Phase.RUNNING
+                    self.phase, self.attempts = Phase.RUNNING, message.attempt + 1
+                    self.seats = [node.node_rank or 0 for node in message.nodes]
+                elif isinstance(message, m.Restarting):
+                    self.restarts, self.blamed = message.outcome.restarts, message.outcome.blamed
                 self._actions.append(Show(message))
 
     def _on_first_output(self, event: Output) -> None:
@@ -301,7 +336,10 @@ class DriverState:
         nodes_left = len(self.alive) if 0 in self.alive else 0  # whatever its trouble, to the job the node is lost
         lost = replace(trouble, reason=Reason.NODE_LOST)
         if decide(lost, supervision, self.launch.rendezvous.nnodes, nodes_left) is Decision.RESTART_FREE:
-            self._actions.append(Show(m.Restarting(self.troubles.pop(node), supervision.max_restarts, is_free=True)))
+            self.lost[node] = self.troubles.pop(node)
+            if outcome.reason is not Reason.COORDINATOR_LOST:  # which of the two is lost, time will tell
+                self._actions.append(Show(m.Restarting(trouble, supervision.max_restarts, is_free=True)))
+                self._actions.append(Send(m.Missed(node, self.names[node]), 0))
         elif not self.alive:
             self._close()
         elif len(self.troubles) == 1:

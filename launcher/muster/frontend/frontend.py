@@ -1,16 +1,14 @@
 """The frontend: in a driven job it is the driver's, and otherwise it shares a process with an agent."""
 
 import asyncio
-import binascii
-import errno
 import os
 import signal
-import time
 from collections.abc import Callable
 
 from muster.control.restarts import NOBODYS_FAULT
 from muster.frontend.console import Console
 from muster.frontend.control_socket import ControlSocket
+from muster.frontend.keyboard import Keyboard
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome, Reason
@@ -20,7 +18,6 @@ from muster.records.recorder import Recorder
 from muster.schedulers import platforms
 from muster.system import debug
 from muster.system.secrets import Redactor
-from muster.system.waiting import in_thread
 from muster.words import exit_status, fold_texts
 
 _SAME_NOTICE = 0.3  # how long a node's notice waits for the same from the others
@@ -42,7 +39,7 @@ class Frontend:
         self._notices: list[tuple[str, str]] = []
         self._control_socket: ControlSocket | None = None
         self._recorder: Recorder | None = None
-        self._is_reading = self._is_over = False
+        self._is_over = False
 
     @property
     def results(self) -> dict[int, bytes]:
@@ -52,6 +49,7 @@ class Frontend:
     async def open(self, request: Callable[[m.Message], None]) -> None:
         """`request` is `Agent.request` or `Driver.request`."""
         self._request = request
+        self._keyboard = Keyboard(self.launch.spec.console.stdin_rank, request, self._say)
         watch_signals(self.launch.spec.supervision, self._stop, lambda number: request(m.Signal(number)))
         self.loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         early_lines = debug.send_to(lambda line: self.post(m.DebugLine(line)))
@@ -73,6 +71,8 @@ class Frontend:
             self._recorder.output(rank, stream, data)
 
     def post(self, message: m.Message) -> None:
+        if isinstance(message, m.Restarting) and not message.outcome.node:
+            self._keyboard.forget_debuggers()
         match message:
             case m.Notice() if self.is_quiet and not message.is_warning:
                 pass
@@ -93,7 +93,7 @@ class Frontend:
                 self._recorder.attempt_started(message, self.agent_delays)
             case m.AttemptEnded() if self._recorder:
                 self._recorder.attempt_ended(message, self.verdict(message.outcome))
-            case m.Stacks() if self._control_socket:
+            case m.Stacks() | m.Samples() | m.Signalled() if self._control_socket:
                 self._control_socket.tell(message)
             case m.Secrets(secrets):
                 self.redactor.add(secrets)
@@ -101,13 +101,13 @@ class Frontend:
                 self.console.say(text := self.redactor.text(text))
                 if self._recorder:
                     self._recorder.debug(text)
-            case m.WantInput() if not self._is_reading:
-                self._is_reading = True
-                signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # a job in the background is not to be stopped
-                in_thread(_read_stdin).add_done_callback(self._on_input)
+            case m.WantInput():
+                self._keyboard.want_input()
+            case m.Prompt():
+                self._keyboard.prompt(message)
 
     def verdict(self, outcome: Outcome) -> str:
-        if outcome.reason is Reason.SUCCEEDED and not (outcome.other_nodes or outcome.notes):
+        if outcome.reason is Reason.SUCCEEDED and not (outcome.other_nodes or outcome.notes or outcome.blamed):
             return ""  # which spares the import
         from muster.frontend.verdict import describe
 
@@ -165,10 +165,6 @@ class Frontend:
     def _on_reader_gone(self) -> None:
         self._request(m.StopJob(Outcome(Reason.OUTPUT_CLOSED, exit_status(-signal.SIGPIPE)), int(signal.SIGTERM)))
 
-    def _on_input(self, read: "asyncio.Future[bytes]") -> None:
-        self._is_reading = False
-        self._request(m.Input(binascii.b2a_base64(read.result(), newline=False).decode()))
-
     def _suspend(self) -> None:
         """Ctrl-Z. The ranks are in sessions of their own, where the terminal cannot reach them."""
 
@@ -178,13 +174,3 @@ class Frontend:
 
         self._request(m.Suspend())
         self.loop.call_later(_SUSPEND_DELAY, sleep)
-
-
-def _read_stdin() -> bytes:
-    while True:
-        try:
-            return os.read(0, 1 << 15)  # encoded, it fits a pipe; Hydra gives up on one that is full
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EAGAIN):
-                return b""
-        time.sleep(0.2)  # until we are in the foreground again

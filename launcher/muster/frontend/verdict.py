@@ -6,8 +6,17 @@ Nothing but the user reads what is made here.
 import re
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
-from muster.control.diagnosis import WAITING_FRAME, error_line, is_alike, is_waiting, last_words
+from muster.control.diagnosis import (
+    WAITING_FRAME,
+    error_line,
+    is_alike,
+    is_in_torch_distributed,
+    is_waiting,
+    last_words,
+)
+from muster.control.restarts import REPEATS
 from muster.frontend.cures import cure_for, cure_for_start
 from muster.protocol import messages as m
 from muster.protocol.endings import (
@@ -21,7 +30,7 @@ from muster.protocol.endings import (
     Stack,
     StackGroup,
 )
-from muster.words import beneath, fate, fold_texts, indent, signal_name, with_numbers
+from muster.words import beneath, fate, fold, fold_texts, indent, signal_name, with_numbers
 
 _MAX_LATER_FAILURES = 3
 
@@ -31,21 +40,35 @@ def describe(outcome: Outcome, name_hosts: bool = True) -> str:
     endings = [outcome, *outcome.other_nodes]
     of_job = [_describe(each, name_hosts) for each in endings if each.node is None]
     of_nodes = fold_texts((each.node, _describe(each, name_hosts=False)) for each in endings if each.node is not None)
-    return "\n".join(filter(None, [*of_job, of_nodes, *outcome.notes]))
+    lines = [*of_job, of_nodes, fold_texts((each.host, each.summary) for each in outcome.faults), *outcome.notes]
+    if outcome.is_repeated:
+        lines.append(
+            f"That is the same exception at the same line {REPEATS} times running, with no progress in between, "
+            "so the job does not restart again."
+        )
+    if outcome.blamed and outcome.reason is not Reason.OUTPUT_CLOSED:
+        lines.append(f"To keep the next job off the blamed nodes: --exclude={fold(outcome.blamed)}")
+    return "\n".join(filter(None, lines))
 
 
 def describe_restart(restart: m.Restarting) -> str:
-    outcome = restart.outcome
+    outcome = replace(restart.outcome, blamed=[])
     if not restart.is_free:
-        return f"{describe(outcome)}\nRestarting ({outcome.restarts} of {restart.max_restarts})."
+        when = f" in {restart.delay:g} s" if restart.delay else ""
+        return f"{describe(outcome)}\nRestarting{when} ({outcome.restarts} of {restart.max_restarts})."
+    onward = "a spare takes its place" if restart.has_spare else "going on without it"
+    if restart.shed:
+        has_fault = outcome.faults or (outcome.failure and outcome.failure.kind is FailureKind.HARDWARE)
+        why = "is faulty" if has_fault else "was the first cause twice running"
+        return f"{describe(outcome)}\n{fold(restart.shed)} {why}; {onward}."
     if outcome.failure and outcome.node is None:
-        return f"lost {outcome.failure.host} ({outcome.failure.summary}); going on without it"
+        return f"lost {outcome.failure.host} ({outcome.failure.summary}); {onward}"
     return describe(outcome)
 
 
 def describe_silence(silence: m.Silent) -> str:
     return (
-        f"the job has been silent for {silence.seconds:g} s. It is left running; --hang-timeout would end it.\n"
+        f"the job has shown no progress for {silence.seconds:g} s. It is left running; --hang-timeout would end it.\n"
         + describe_stacks(silence.stacks)
     )
 
@@ -57,11 +80,17 @@ def describe_stacks(groups: Sequence[StackGroup]) -> str:
         stack, is_one = group.example, (group.members.ranks or "").isdigit()
         if stack.frames:
             native = [f"native frames of rank {stack.rank}:", indent(stack.native)] if stack.native else []
-            blocks.append(f"{_who(group.members)}:\n" + indent("\n".join(stack.frames + native)))
+            workers = [f"a DataLoader worker of rank {stack.rank}:" + beneath(frames) for frames in stack.workers]
+            blocks.append(f"{_who(group.members)}:\n" + indent("\n".join(stack.frames + native + workers)))
+        if stack.exception and not is_waiting(stack):
+            blocks.append(f"rank {stack.rank} has raised this, and has not ended:\n{indent(stack.exception)}")
         if is_waiting(stack):
             clauses.append(
                 f"{_who(group.members, with_hosts=False)} {'waits' if is_one else 'wait'} in {_function(stack)}"
             )
+        elif stack.workers:
+            worker = f"a DataLoader worker, which is in {stack.workers[0][-1].rpartition(' in ')[2]}"
+            clauses.append(f"{_who(group.members)} {'waits' if is_one else 'wait'} for {worker}")
         elif stack.frames:
             clauses.append(f"{_who(group.members)} {'is' if is_one else 'are'} in {_function(stack)}")
         else:
@@ -108,8 +137,11 @@ def _describe(outcome: Outcome, name_hosts: bool) -> str:
 
 def _describe_hang(outcome: Outcome) -> str:
     blamed = outcome.failures[0]
+    head = f"the job hung: it showed no progress for {outcome.seconds:g} s."
+    if blamed.example.kind is FailureKind.MISMATCH:
+        return f"{head}\n{_describe_mismatch(outcome.failures)}"
     if blamed.example.kind is not FailureKind.MPI_FINALIZE:
-        return f"the job hung: it showed no progress for {outcome.seconds:g} s.\n{describe_stacks(outcome.stacks)}"
+        return f"{head}\n{describe_stacks(outcome.stacks)}"
     return (
         f"the job hung in MPI_Finalize: {_who(blamed.members)} did not get out of it, or of the exit around it, "
         f"in {outcome.seconds:g} s.\nEvery rank had finished its work with MPI. MPICH 4.0 over UCX is known to "
@@ -119,6 +151,13 @@ def _describe_hang(outcome: Outcome) -> str:
     )
 
 
+def _describe_mismatch(groups: Sequence[FailureGroup]) -> str:
+    odd, *others = (
+        f"{_who(group.members, with_hosts=group is groups[0])} called {group.example.summary}" for group in groups
+    )
+    return f"{odd}, where {', and '.join(reversed(others))}."
+
+
 def _describe_error(groups: Sequence[FailureGroup], name_hosts: bool) -> str:
     root = groups[0].example
     match root.kind:
@@ -126,8 +165,8 @@ def _describe_error(groups: Sequence[FailureGroup], name_hosts: bool) -> str:
             return f"cannot start again beside the processes on {root.host}."
         case FailureKind.NODE_UNREACHED:
             return f"muster did not start there: {_with_output(root)}\n{cure_for_start(root)}"
-        case FailureKind.NODE_NOT_READY if name_hosts:
-            return "\n".join(f"{group.members.hosts}: {group.example.summary}" for group in groups)
+    if root.is_failed_check or (root.kind is FailureKind.NODE_NOT_READY and name_hosts):
+        return "\n".join(f"{group.members.hosts}: {group.example.summary}" for group in groups)
     return "\n".join(group.example.summary for group in groups)
 
 
@@ -138,6 +177,8 @@ def _describe_failures(outcome: Outcome) -> list[str]:
         return [root.summary]
     if root.transport:
         return [_with_output(root)]
+    if root.kind is FailureKind.MISMATCH:
+        return [_describe_mismatch(outcome.failures)]
     if root.kind is FailureKind.NEVER_ARRIVED:
         return [
             f"{_who(first.members)} never arrived where {_who(others[0].members)} waited.",
@@ -155,8 +196,9 @@ def _describe_failures(outcome: Outcome) -> list[str]:
         lines.append(
             f"Afterwards, {_who(group.members)}: {_shorten(error_line(group.example)) or _fate(group.example)}"
         )
-    signs = [root.summary or last_words(root), "" if root.traceback else root.stderr_tail]
-    if cure := cure_for("\n".join(signs), root):
+    signs = [root.summary or last_words(root), "" if root.traceback and root.code >= 0 else last_words(root)]
+    is_explained = root.kind is FailureKind.HARDWARE or any(each.host == root.host for each in outcome.faults)
+    if not is_explained and (cure := cure_for("\n".join(signs), root)):
         lines.append(cure)
     return lines
 
@@ -167,6 +209,8 @@ def _describe_rank(group: FailureGroup, twins: Members | None) -> list[str]:
     if twins:
         head += f", with the same error as {_who(twins)}"
     shown = root.traceback or root.summary or (root.stderr_tail and f"The end of its stderr:\n{root.stderr_tail}")
+    if root.code < 0 and root.summary:  # an error of C++, in a thread of its own; where Python was says less
+        shown = root.summary
     return [head + (":" if shown else "."), *filter(None, [indent(shown), root.evidence])]
 
 
@@ -177,6 +221,8 @@ def _with_output(failure: Failure) -> str:
 
 def _function(stack: Stack) -> str:
     """The innermost function; of torch's, the one that the user called."""
+    if stack.waits_in and not is_in_torch_distributed(stack):
+        return stack.waits_in
     frames = stack.frames
     while len(frames) > 1 and all(re.search(WAITING_FRAME, frame) for frame in frames[-2:]):
         if frames[-2].endswith(" wrapper"):

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from typing import NamedTuple
 
+from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
 from muster.system.dataclass import dataclass
+from muster.words import counted
 
 JOIN_TIMEOUT = 60.0  # where muster starts the nodes
 LONG_JOIN_TIMEOUT = 600.0  # where others do, and a node may unpack its data first
@@ -36,6 +38,17 @@ class Rendezvous:
     by_hand: bool = False  # the user starts each node, and reads each node's output apart
     master_port: int | None = None  # of the store; None is a free one
     join_timeout: float = JOIN_TIMEOUT
+    spares: int = 0  # how many of `nnodes.max` stand by
+    order: Sequence[int] = ()  # the node ranks, where the ranks are to go to them in another order
+
+    def with_spares(self, spares: int) -> "Rendezvous":
+        """The last so many of its nodes stand by."""
+        least, most = self.nnodes
+        if spares >= most:
+            raise MusterError(
+                f"--spares is {spares}, so none of {counted(most, 'node')} is left to train on. Name more."
+            )
+        return replace(self, nnodes=NodeRange(min(least, most - spares), most), spares=spares)
 
     @property
     def takes_newcomers(self) -> bool:
@@ -95,7 +108,10 @@ class Launch:
     local_task: LocalTask | None = None
     signals_everyone: bool = False  # the scheduler signals every process of a job, ranks included
     terminals: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # columns and lines, by stream
-    restarts: int = 0  # already spent
+    # Where the driver starts the agents again, what has been before.
+    attempts: int = 0
+    restarts: int = 0
+    blamed: Sequence[str] = ()
     debug: bool = False
 
     @property

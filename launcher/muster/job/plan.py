@@ -74,6 +74,17 @@ def place(offers: Sequence[Offer]) -> list[Placement]:
     ]
 
 
+def fill_seats(seats: Sequence[int | None], nodes: Sequence[int]) -> list[int]:
+    """All the nodes, in order. Each that has a seat keeps it, since it may have shards on its disk.
+
+    The others take the seats that are empty, and then follow behind.
+    """
+    present, seated = set(nodes), set(seats)
+    idle = (node for node in nodes if node not in seated)
+    filled = [node if node in present else next(idle, None) for node in seats]
+    return [node for node in (*filled, *idle) if node is not None]
+
+
 def node_sizes(placements: Iterable[Placement]) -> list[list[int]]:
     sizes = {each.node_rank: each.local_world_size for each in placements}
     return [[size, len(list(nodes))] for size, nodes in itertools.groupby(sizes.values())]

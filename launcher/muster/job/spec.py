@@ -91,6 +91,11 @@ class Resources:
     cpus_per_node: int | None = None
 
     @property
+    def all_nodes(self) -> NodeRange | None:
+        """With the spares."""
+        return self.nnodes and NodeRange(self.nnodes.min + self.spares, self.nnodes.max + self.spares)
+
+    @property
     def names_a_backend(self) -> bool:
         """One that starts the nodes, that is."""
         return self.backend not in ("auto", "local")
@@ -137,14 +142,24 @@ class RankOptions:
     virtual_local_rank: bool = False
     bind: str | None = None
     task_per_rank: bool | None = None  # None: when the script imports mpi4py
+    rank_wrapper: Sequence[str] = ()
+    wrapped_ranks: Sequence[range] = ()  # with none, all
+
+    def wrapper_of(self, rank: int) -> list[str]:
+        is_wrapped = not self.wrapped_ranks or any(rank in ranks for ranks in self.wrapped_ranks)
+        return [word.replace("{rank}", str(rank)) for word in self.rank_wrapper] if is_wrapped else []
 
 
 @dataclass(frozen=True)
 class Supervision:
     max_restarts: int = 0
     no_restart_on: Sequence[int] = ()
+    max_backoff: float = 60.0
     grace: float = 30.0
     hang_timeout: float | None = None
+    progress: str | None = None  # a regular expression
+    health_check: str | None = None  # a shell command
+    health_timeout: float = 60.0
     stop_signals: Sequence[int] = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
     requeue_on: int | None = None
 
@@ -184,6 +199,13 @@ class JobSpec:
     job_id: str | None = None  # where something must be marked with it before the job starts
     record: bool = True
     recorded_as: Program | None = None  # the user's program, where this job only wraps it
+
+    def check_ranks(self, world_size: int) -> None:
+        """That the options name only ranks that there are."""
+        wrapped = max((ranks[-1] for ranks in self.ranks.wrapped_ranks), default=0)
+        for option, rank in (("--stdin-rank is", self.console.stdin_rank), ("--wrapped-ranks has", wrapped)):
+            if rank >= world_size:
+                raise MusterError(f"{option} {rank}, but the ranks end at {world_size - 1}.")
 
     @property
     def names_other_nodes(self) -> bool:

@@ -22,8 +22,11 @@ class FailureKind(Enum):
     RAY_DRIVER = "ray_driver"
     PEER_GONE = "peer_gone"
     PEER_TIMEOUT = "peer_timeout"
+    PEER_SENT_MORE = "peer_sent_more"  # than the rank's own tensor holds
+    HARDWARE = "hardware"
     # Of ranks that are still alive. The coordinator decides, from their stacks.
     NEVER_ARRIVED = "never_arrived"
+    MISMATCH = "mismatch"
     HANG = "hang"
     MPI_FINALIZE = "mpi_finalize"
     # Of a node. Whoever misses it decides.
@@ -31,6 +34,8 @@ class FailureKind(Enum):
     NODE_SILENT = "node_silent"
     NODE_UNREACHED = "node_unreached"
     NODE_NOT_READY = "node_not_ready"
+    NODE_UNHEALTHY = "node_unhealthy"  # by NVML, or by its InfiniBand ports
+    HEALTH_CHECK = "health_check"  # the site's own has failed
     UNKILLABLE = "unkillable"
     # Of the launch as a whole.
     RENDEZVOUS = "rendezvous"
@@ -53,8 +58,12 @@ class Failure:
 
     @property
     def is_consequence(self) -> bool:
-        """Whether the rank failed only for want of another."""
-        return self.kind in (FailureKind.PEER_GONE, FailureKind.PEER_TIMEOUT)
+        """Whether the rank failed only for want of another, or through another's doing."""
+        return self.kind in (FailureKind.PEER_GONE, FailureKind.PEER_TIMEOUT, FailureKind.PEER_SENT_MORE)
+
+    @property
+    def is_failed_check(self) -> bool:
+        return self.kind in (FailureKind.NODE_UNHEALTHY, FailureKind.HEALTH_CHECK)
 
     @property
     def is_node_loss(self) -> bool:
@@ -74,6 +83,19 @@ class RankState(Enum):
 
 
 @dataclass
+class Call:
+    """A collective that a rank has called, as torch's flight recorder has it."""
+
+    number: int  # in its group, from 1; a send or a receive has 0
+    name: str
+    size: int  # in elements, where all ranks must give the same; else 0
+    dtype: str
+    line: str
+    at: float  # the time of day of the call
+    is_done: bool
+
+
+@dataclass
 class Stack:
     """Where a rank is."""
 
@@ -84,6 +106,12 @@ class Stack:
     native: str = ""  # the frames beneath those, from py-spy
     code: int = 0  # if it has exited
     program: str = ""  # what runs there, if it has no handler
+    waits_in: str = ""  # a collective that is long unfinished. Under NCCL the frames do not show that
+    workers: list[list[str]] = field(
+        default_factory=list
+    )  # the frames of the busy DataLoader workers that it waits for
+    exception: str = ""  # the traceback of one that has not ended the rank
+    calls: dict[str, list[Call]] = field(default_factory=dict)  # the latest, by group; only for a diagnosis
 
 
 @dataclass
@@ -136,6 +164,8 @@ class Outcome:
     node: str | None = None  # set by the driver, where this is one node's own ending
     other_nodes: list["Outcome"] = field(default_factory=list)  # the same, of any others
     notes: list[str] = field(default_factory=list)  # what Ray knows about it
+    faults: list[Failure] = field(default_factory=list)  # what the nodes' checks found afterwards
+    is_repeated: bool = False  # the job ends because further restarts would only meet the same exception
     blamed: list[str] = field(default_factory=list)  # the hosts that evidence has spoken against, in the whole job
 
     @classmethod

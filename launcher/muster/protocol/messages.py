@@ -14,7 +14,7 @@ from muster.job.plan import Assignment
 from muster.protocol.endings import Failure, Outcome, Stack, StackGroup
 from muster.system.dataclass import dataclass
 
-_STACKS_PER_PAGE = 64  # the deepest stacks, with their native frames, then still fit a message
+_RANKS_PER_PAGE = 32  # the deepest stacks, with their workers and native frames, then still fit a message
 
 
 # From an agent to the coordinator.
@@ -39,6 +39,7 @@ class Join:
 @dataclass
 class Prepared:
     spans: dict[str, list[float]]  # when each stage began and ended, in seconds from the agent's start
+    has_checks: bool = False  # whether Check has anything to do there
 
 
 @dataclass
@@ -80,6 +81,13 @@ class Stopped:
 
     attempt: int
     usage: list[Usage]
+    step: int | None = None
+    collectives: int = 0  # the most that a rank is known to have done
+
+
+@dataclass
+class Checked:
+    fault: Failure | None = None
 
 
 @dataclass
@@ -88,6 +96,7 @@ class Leaving:
 
     failure: Failure
     grace: float
+    was_stopped: bool = False  # which is no evidence against it
 
 
 @dataclass
@@ -96,6 +105,8 @@ class Heartbeat:
 
     sent_at: float = 0
     progress: bool = False
+    step: int | None = None  # of --progress
+    clock: float = 0  # in the answer: the coordinator's time of day
 
 
 @dataclass
@@ -108,8 +119,53 @@ class Stacks:
 
     @classmethod
     def pages(cls, stacks: list[Stack], building: bool = False) -> Iterator["Stacks"]:
-        for at in range(0, len(stacks) or 1, _STACKS_PER_PAGE):
-            yield cls(stacks[at : at + _STACKS_PER_PAGE], building, is_last=at + _STACKS_PER_PAGE >= len(stacks))
+        for at in range(0, len(stacks) or 1, _RANKS_PER_PAGE):
+            yield cls(stacks[at : at + _RANKS_PER_PAGE], building, is_last=at + _RANKS_PER_PAGE >= len(stacks))
+
+
+@dataclass
+class Sample:
+    """How one rank is doing. Times of day are by the coordinator's clock."""
+
+    rank: int
+    host: str
+    at: float
+    pid: int | None = None  # None if it does not run
+    cpu_seconds: float = 0
+    memory: int = 0
+    gpu_percent: int | None = None
+    gpu_memory: int | None = None
+    collectives: int | None = None
+    step: int | None = None
+    idle: float = 0  # seconds since its last progress
+    waiting: float = 0  # seconds for which a collective of its has been unfinished
+    waited: float | None = None  # the share of its time that its GPU spends in collectives
+    latest: dict[str, int] = field(default_factory=dict)  # the number of its last call, by group
+    arrivals: dict[str, list[float]] = field(default_factory=dict)  # when it made that one, and those just before
+    cost: float = 0  # what this sample took of the rank's CPU
+
+
+@dataclass
+class AskSamples:
+    """A request, as those below."""
+
+    token: str  # tells whose question an answer is to
+    with_calls: bool
+    asker: int = 0  # the agent that it came by
+
+
+@dataclass
+class Samples:
+    """One page of a node's answer to AskSamples."""
+
+    question: AskSamples
+    world_size: int
+    samples: list[Sample]
+
+    @classmethod
+    def pages(cls, question: AskSamples, world_size: int, samples: list[Sample]) -> Iterator["Samples"]:
+        for at in range(0, len(samples) or 1, _RANKS_PER_PAGE):
+            yield cls(question, world_size, samples[at : at + _RANKS_PER_PAGE])
 
 
 # Requests, from a frontend by way of its agent. The coordinator passes all but the first on to the agents.
@@ -129,6 +185,7 @@ class Signal:
     """Pass a signal on to the ranks, and carry on."""
 
     number: int
+    from_outside: bool = True  # else it is `muster signal`'s, which no rank can have had already
 
 
 @dataclass
@@ -152,8 +209,25 @@ class WantInput:
 
 
 @dataclass
+class Typed:
+    """The answer to a Prompt."""
+
+    rank: int
+    line: str
+
+
+@dataclass
 class AskStacks:
     native: bool = False
+    for_diagnosis: bool = False
+
+
+@dataclass
+class Missed:
+    """The driver has given up on a node, which the coordinator may never have heard of."""
+
+    node_rank: int
+    host: str
 
 
 # From the coordinator to the agents.
@@ -169,6 +243,13 @@ class StopRanks:
     signal: int
     from_outside: bool = False
     spared: list[int] = field(default_factory=list)  # ranks that are already on their way out
+
+
+@dataclass
+class Check:
+    """An attempt has failed, and its ranks are gone. Is the node sound?"""
+
+    may_go_on: bool  # then it is also to run the site's check, and to wait for its GPUs' memory
 
 
 @dataclass
@@ -198,6 +279,7 @@ class PlannedNode:
     host: str
     ranks: list[int]
     spans: dict[str, list[float]]
+    node_rank: int | None = None  # that it joined with
 
 
 @dataclass
@@ -229,6 +311,24 @@ class Restarting:
     outcome: Outcome
     max_restarts: int
     is_free: bool
+    delay: float = 0
+    shed: list[str] = field(default_factory=list)  # blamed hosts that get no more ranks
+    has_spare: bool = False  # for each node that the job has lost or shed
+
+
+@dataclass
+class Prompt:
+    """A rank is in a debugger. `wanted` is one of TURN, LINE and NOTHING of forkserver/wire.py."""
+
+    rank: int
+    wanted: str
+
+
+@dataclass
+class Signalled:
+    """The answer to `muster signal`."""
+
+    ranks: int
 
 
 @dataclass
@@ -261,10 +361,12 @@ class CoordinatorAddress:
 
 
 Message = (
-    Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Leaving | Heartbeat | Stacks
-    | StopJob | Signal | Suspend | Resume | Input | WantInput | AskStacks
-    | StartRanks | StopRanks | JobEnded | NodeEnded
-    | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Silent | Secrets | DebugLine | CoordinatorAddress
+    Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Checked | Leaving | Heartbeat | Stacks
+    | AskSamples | Samples
+    | StopJob | Signal | Suspend | Resume | Input | WantInput | Typed | AskStacks | Missed
+    | StartRanks | StopRanks | Check | JobEnded | NodeEnded
+    | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Prompt | Signalled | Silent | Secrets | DebugLine
+    | CoordinatorAddress
 )  # fmt: skip
 Ending = JobEnded | NodeEnded
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
@@ -272,7 +374,7 @@ _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 def is_routine(message: Message) -> bool:
     """The trace leaves these out."""
-    return isinstance(message, (Heartbeat, DebugLine))
+    return isinstance(message, (Heartbeat, DebugLine, Step, AskSamples, Samples, Typed))
 
 
 def encode(message: Message) -> bytes:

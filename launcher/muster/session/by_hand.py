@@ -12,7 +12,9 @@ from muster.system import address
 
 def resolve(launch: Launch, asked: RendezvousOptions, nnodes: NodeRange | None, environ: Mapping[str, str]) -> Launch:
     """`asked` and `nnodes` are the user's, with what a platform has added."""
-    count = len(launch.spec.resources.hosts) or 1
+    count, spares = len(launch.spec.resources.hosts) or 1, launch.spec.resources.spares
+    if nnodes and launch.spec.resources.nnodes:  # a platform's count has the spares in it, and the user's has not
+        nnodes = NodeRange(nnodes.min, nnodes.max + spares)
     rendezvous = Rendezvous(
         # Like torch's own store, the default key stops mix-ups but not attackers.
         key=environ.get("MUSTER_TOKEN") or asked.rdzv_id or "none",
@@ -20,7 +22,7 @@ def resolve(launch: Launch, asked: RendezvousOptions, nnodes: NodeRange | None, 
         by_hand=True,
         master_port=asked.master_port,
         join_timeout=asked.join_timeout or LONG_JOIN_TIMEOUT,
-    )
+    ).with_spares(spares)
     launch = replace(launch, backend="joined")
     return _at_endpoint(launch, asked, rendezvous) if asked.rdzv_endpoint else _in_order(launch, asked, rendezvous)
 

@@ -1,7 +1,8 @@
-"""Named deadlines for a state machine that has no clock, and the alarm that wakes it in an event loop."""
+"""Named deadlines for a state machine that has no clock, the alarm that wakes it, and another host's clock."""
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
@@ -47,3 +48,17 @@ class Alarm:
     def _on_time(self) -> None:
         self._handle = None
         self._ring()
+
+
+class ClockOffset:
+    """How far another host's clock is ahead of ours. As in NTP, the quickest of the latest exchanges says it best."""
+
+    def __init__(self) -> None:
+        self._measured: deque[tuple[float, float]] = deque(maxlen=16)
+
+    @property
+    def offset(self) -> float:
+        return min(self._measured, default=(0.0, 0.0))[1]
+
+    def measure(self, ahead_on_arrival: float, round_trip: float) -> None:
+        self._measured.append((round_trip, ahead_on_arrival + round_trip / 2))

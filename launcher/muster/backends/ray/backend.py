@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -60,7 +60,7 @@ class Ray(Backend):
             own_python=spec.program.python == sys.executable,
             replaces_nodes=True,
         )
-        count = spec.resources.nnodes.max if spec.resources.nnodes else 1
+        count = spec.resources.all_nodes.max if spec.resources.all_nodes else 1 + spec.resources.spares
         return cls.on_hosts(launch, [Host(f"bundle{node}") for node in range(count)], driven, environ)
 
     @contextmanager
@@ -70,11 +70,16 @@ class Ray(Backend):
             self.reservation = Reservation(self.spec, tell := sayer(self.spec.console.quiet))
             try:
                 self.reservation.wait(tell)
+                self.bundles = list(range(len(self.reservation.bundles)))  # by node
                 # The hosts' slots say how many ranks: an agent would count CPUs that are not ours.
                 by_slots = replace(self.launch, nproc_per_node=None)
                 yield self.on_hosts(by_slots, self.reservation.hosts(), self.launch.driven, self.environ)
             finally:
                 self.reservation.release()
+
+    def keep_only(self, nodes: Sequence[int], launch: Launch) -> Launch:
+        self.bundles = [self.bundles[node] for node in nodes]
+        return super().keep_only(nodes, launch)
 
     def describe(self) -> list[str]:
         where = address.given(self.spec.ray) or "this host's Ray cluster"
@@ -94,7 +99,7 @@ class Ray(Backend):
         ray.cloudpickle.register_pickle_by_value(relay)
         kind = ray.remote(max_concurrency=2, enable_task_events=False)(relay.Relay)  # one reads, one writes
         actors: dict[int, Any] = {}
-        nodes, since = range(len(self.reservation.bundles)), time.monotonic()
+        nodes, since = range(len(self.bundles)), time.monotonic()
         starts = asyncio.gather(*(self._start(kind, node, actors) for node in nodes))
         try:
             # After the loss of a node, this lasts until Ray has placed its bundle again.
@@ -114,7 +119,8 @@ class Ray(Backend):
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        bundle, place = (self.reservation.bundles[node], PlacementGroupSchedulingStrategy(self.reservation.group, node))
+        bundle = self.reservation.bundles[self.bundles[node]]
+        place = PlacementGroupSchedulingStrategy(self.reservation.group, self.bundles[node])
         placed = kind.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), scheduling_strategy=place)
         python = None if self.spec.environment.wrapper else sys.executable
         paths = {name: self.environ[name] for name in _SEARCH_PATHS if name in self.environ}

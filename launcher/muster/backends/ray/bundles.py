@@ -31,7 +31,7 @@ def plan(spec: JobSpec, present: list[Resources], free: list[Resources], to_come
     # Nodes that are up come before those to come, and the large before the small.
     nodes.sort(key=lambda node: (node not in present, -node.get("GPU", 0), -node["CPU"]))
     suitable = [node for node in nodes if _holds(node, bundle(node))]
-    least, most = spec.resources.nnodes or (sum(node in present for node in suitable) or 1,) * 2
+    least, most = spec.resources.all_nodes or (sum(node in present for node in suitable) or 1,) * 2
     bundles = [bundle(node) for node in suitable[:most]] or [bundle(nodes[0])]
     bundles += bundles[-1:] * (least - len(bundles))
     while len(bundles) > least and not fit(bundles, free):  # an elastic job takes what there is now

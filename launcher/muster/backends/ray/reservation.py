@@ -21,7 +21,7 @@ class Reservation:
         import ray
 
         self.spec = spec
-        self.most = spec.resources.nnodes.max if spec.resources.nnodes else 1
+        self.most = spec.resources.all_nodes.max if spec.resources.all_nodes else 1
         self.told_at = -float("inf")
         while True:
             groups.free_names(spec, spec.name, tell)

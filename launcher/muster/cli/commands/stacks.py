@@ -41,4 +41,6 @@ def _as_json(stack: Stack) -> dict[str, Any]:
         "frames": stack.frames,
         "state": describe_state(stack),
         "native": stack.native,
+        "waits_in": stack.waits_in,
+        "workers": stack.workers,
     }
