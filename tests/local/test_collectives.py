@@ -90,6 +90,26 @@ for _ in range(30): print(); time.sleep(0.2)"""
     over_gloo(script, "--hang-timeout", 3, ranks=2, code=0)
 
 
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_group_that_can_never_form_ends_the_job(desk, leaver):
+    script = f"import os, torch.distributed as dist\nif os.environ['RANK'] == '{leaver}': exit()\ndist.init_process_group('gloo')"
+    verdict = desk.run("run", "--nproc-per-node", 3, desk.write("t.py", script), code=1).verdict
+    assert (
+        verdict.startswith(f"rank {leaver} on") and "exited with code 0" in verdict and "init_process_group" in verdict
+    )
+
+
+def test_a_rank_may_leave_early_while_the_others_form_a_group_without_it(desk):
+    script = """
+        import os, time, torch.distributed as dist
+        if (rank := int(os.environ["RANK"])) == 2: exit()
+        time.sleep(3 * rank)
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        dist.barrier()
+    """
+    desk.run("run", "--nproc-per-node", 3, desk.write("t.py", script))
+
+
 def test_nccls_words_alone_end_no_job(over_gloo):
     over_gloo("print('Watchdog caught collective operation timeout', file=sys.stderr); time.sleep(1)", ranks=1, code=0)
 

@@ -59,10 +59,10 @@ def test_twice_running_is_about_the_node():
         crash(bench, agent)
     for kind in (FailureKind.OUT_OF_MEMORY, FailureKind.OUT_OF_MEMORY, FailureKind.EXCEPTION, FailureKind.EXCEPTION):
         crash(bench, 1, kind)
-    assert set(bench.layouts) == {"012"} and bench.job.blame.hosts == []
+    assert set(bench.layouts) == {"012"} and bench.job.judge.blame.hosts == []
     crash(bench, 0)
     crash(bench, 0)
-    assert (bench.layouts[-1], bench.job.blame.hosts, bench.job.restarts) == ("312", ["n0"], 8)
+    assert (bench.layouts[-1], bench.job.judge.blame.hosts, bench.job.judge.restarts) == ("312", ["n0"], 8)
 
 
 def test_a_crash_that_follows_the_ranks_to_the_spare_is_the_programs():
@@ -83,7 +83,7 @@ def test_a_hang_blames_a_node_only_if_the_others_wait_for_that_one(stuck, blamed
             stack = Stack(f"n{agent}", 2 * agent, RankState.RUNNING, ["t.py:1 in step"], waits_in=waits_in)
             bench.send(agent, m.Stacks([stack]))
         bench.empty()
-    assert bench.job.blame.hosts == blamed
+    assert bench.job.judge.blame.hosts == blamed
 
 
 def test_a_hardware_error_or_a_failed_check_is_evidence_at_once():

@@ -269,7 +269,7 @@ class Cluster:
                     "nodes keep their ranks"
                 )
             self.seats = seats
-            assert self.job.restarts <= 2
+            assert self.job.judge.restarts <= 2
             assert sorted(rank for each in starts.values() for rank in each.placement.ranks) == [
                 *range(2 * len(starts))
             ]

@@ -76,6 +76,8 @@ class Agent:
                 self.leave(message)
             case m.Signal(number, True) if not self.uplink.is_remote:  # each node of a joined job gets its own
                 self.pass_on(number)
+            case m.NextRun() if not self.membership.is_host:  # node 0's frontend speaks for all
+                pass
             case m.Heartbeat():  # the driver's
                 if self.membership.is_host:
                     self._hear(m.Heartbeat(time.monotonic()))
@@ -218,7 +220,10 @@ class Agent:
     async def _start(self, assignment: Assignment) -> None:
         node = self.node
         assert node  # a node with a problem is never started
-        ranks = Ranks(self.launch, assignment, node, self.uplink, self._send)
+        run = self.launch.for_run(assignment.run)
+        ranks = Ranks(run, assignment, node, self.uplink, self._send)
+        if self.launch.spec.runs.each:
+            node.name_run(run)
         try:
             known = {*node.fork_server.environ, *node.late_variables}
             if assignment.placement.nnodes > 1 and "GLOO_SOCKET_IFNAME" not in known:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from muster import schedulers
 from muster.agent.forkserver_client import ForkServerClient
 from muster.agent.health import Health
 from muster.agent.logs import Logs
@@ -86,6 +87,12 @@ class Node:
         is_first = not launch.local_task or launch.local_task.local_rank == 0
         supervision = spec.supervision if is_first else replace(spec.supervision, health_check=None)
         self.health = Health(host, self.gpus, launch.rendezvous.nnodes.max > 1, supervision, setup.environ, warn)
+
+    def name_run(self, run: Launch) -> None:
+        """A script may well name its checkpoints after its job, so each run of a sweep has ids of its own."""
+        environ = self.setup.environ
+        self.late_variables |= schedulers.job_marks(run.job_id, environ)
+        self.late_variables |= variables.node_variables(run, len(self.setup.bindings), environ)
 
     def was_touched(self) -> bool:
         """Whether a rank has called muster.heartbeat() since we last asked."""

@@ -23,6 +23,7 @@ class RankProcess:
     pid: int | None = None
     code: int | None = None
     failure: Failure | None = None
+    has_met: bool = False  # it has called init_process_group
     in_mpi_finalize: bool = False
     in_debugger: bool = False
 

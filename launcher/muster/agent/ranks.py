@@ -66,6 +66,7 @@ class Ranks:
         self.progress = Progress(launch.spec.supervision.progress)
         self._counted_at, self._has_counted_more = time.monotonic(), False
         self._stopped_with: set[int] = set()  # signals
+        self._told: set[type] = set()
         self._taking_stacks = asyncio.Lock()
         self._killer: asyncio.TimerHandle | None = None
         self._litter: list[str] = []  # the fork server removes it, even if we are killed; and we do, if it is
@@ -230,6 +231,10 @@ class Ranks:
             case wire.InMpiFinalize(slot, inside):
                 self.processes[slot].in_mpi_finalize = inside
                 self._tell_if_finished()
+            case wire.Meeting(slot, world_size):
+                self.processes[slot].has_met = True
+                if world_size == str(self.placement.world_size):
+                    self._tell_once(m.Meeting(self.assignment.attempt))
             case wire.Listening(slot, fd):
                 self.processes[slot].inspection.open(fd)
             case wire.Inspected():
@@ -287,7 +292,14 @@ class Ranks:
         if exited.code:
             self._on_death(exited.slot, exited.code, exited.peak_bytes)
         else:
+            if not process.has_met:
+                self._tell_once(m.LeftEarly(self.assignment.attempt, process.rank))
             self._tell_if_finished()
+
+    def _tell_once(self, message: m.Message) -> None:
+        if type(message) not in self._told:
+            self._told.add(type(message))
+            self.send(message)
 
     def _on_death(self, slot: int, code: int, peak_bytes: int) -> None:
         kind, evidence = self._deaths.examine(code, peak_bytes)

@@ -30,6 +30,13 @@ def _pattern(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
+def _each(text: str) -> list[tuple[str, list[str]]]:
+    name, _, listed = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or not all(listed.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name with its values, such as lr=1e-4,3e-4")
+    return [(name, listed.split(","))]
+
+
 def _ranks(text: str) -> list[range]:
     def read(word: str) -> range:
         first, dash, last = word.partition("-")
@@ -67,6 +74,8 @@ PLACEMENT = [
 ]
 JOB = [
     Option("name", "NAME", str, "the job's name (default: the script's)"),
+    Option("each", "NAME=A,B", _each, "run once for each value, with {NAME} in the arguments replaced", repeats=True),
+    Option("watch", None, None, "run again whenever the source is saved, until Ctrl-C"),
     Option("max-restarts", "N", _count(0), "how often to start all ranks again after a failure (0)"),
     Option("no-restart-on", "CODES", values.exit_codes, "exit codes that are final", repeats=True),
     Option("max-backoff", "TIME", values.seconds, "the longest wait between attempts that fail early (60 s)"),

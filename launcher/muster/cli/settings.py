@@ -26,6 +26,7 @@ from muster.job.spec import (
     RayOptions,
     RendezvousOptions,
     Resources,
+    Runs,
     Supervision,
     WarmStart,
 )
@@ -60,7 +61,7 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
     if values.get("wrapped_ranks") and not values.get("rank_wrapper"):
         raise MusterError("--wrapped-ranks picks the ranks for --rank-wrapper. Give that too.")
     python = values.get("python") or default_python() or sys.executable
-    return JobSpec(
+    spec = JobSpec(
         program=Program(command, kind, os.path.abspath(os.path.expanduser(python)) if os.sep in python else python),
         name=values.get("name") or os.path.basename(command[0].rstrip("/")).removesuffix(".py"),
         dialect=dialect,
@@ -76,6 +77,7 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
         rendezvous=group(RendezvousOptions),
         ranks=group(RankOptions),
         supervision=group(Supervision),
+        runs=group(Runs),
         warm_start=group(WarmStart),
         extensions=Extensions(
             enabled=not values.get("no_prebuild"), ops=values.get("prebuild", ()), declared=values.get("extension", ())
@@ -84,6 +86,17 @@ def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dia
         logs=group(LogOptions),
         sources=dict(settings.sources),
     )
+    if spec.runs.each and spec.runs.watch:
+        raise MusterError("--watch is for one run, and --each makes several. Give one of them.")
+    if spec.runs.are_several and spec.ray.driver:
+        raise MusterError("--watch and --each are for ranks, and a --ray-driver program has none. Use a shell loop.")
+    if spec.runs.each:
+        from muster.job import sweep
+
+        sweep.check(spec)
+        if index := os.environ.pop(sweep.INDEX, None):
+            return sweep.run_of(spec, int(index))
+    return spec
 
 
 def default_python() -> str | None:

@@ -21,6 +21,8 @@ class Attempt:
     usage: list[m.Usage] = field(default_factory=list)
     outcome: Outcome | None = None  # where it was stopped for another reason than its failures
     reach: Reach = Reach(0, None, 0)  # a tuple
+    is_meeting: bool = False  # a process group of all ranks is being formed, or has been
+    left_early: list[int] = field(default_factory=list)  # ranks that will never come to it
     counter: int | None = None  # the agent whose steps are shown
     stdin_reader: int | None = None
 

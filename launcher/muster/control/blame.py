@@ -1,6 +1,6 @@
 """Which nodes are bad. It takes evidence: a Python exception is never a node's fault."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from muster.control.attempt import Attempt
@@ -29,6 +29,10 @@ class Blame:
 
     def add(self, agent: int) -> None:
         self._blamed[agent] = self._name(agent)
+
+    def clear(self, agents: Iterable[int]) -> None:
+        for agent in agents:
+            self._blamed.pop(agent, None)
 
     def add_host(self, host: str) -> None:
         """One that never joined."""

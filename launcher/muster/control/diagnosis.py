@@ -72,6 +72,17 @@ def of_hang(seconds: float, stacks: Sequence[Stack]) -> Outcome:
     return Outcome(Reason.HUNG, HUNG, [blamed], groups, seconds=seconds)
 
 
+def of_unformed_group(left_early: Sequence[int], stacks: Sequence[Stack]) -> Outcome | None:
+    """If ranks still wait for those, in init_process_group."""
+    waiting = [each for each in stacks if any(frame.endswith(" in init_process_group") for frame in each.frames)]
+    absent = [each for each in stacks if each.rank in left_early]
+    if not (waiting and absent):
+        return None
+    blamed = FailureGroup(Failure(FailureKind.NEVER_ARRIVED, absent[0].host, absent[0].rank), _members(absent))
+    waiter = Failure(FailureKind.PEER_GONE, waiting[0].host, waiting[0].rank)
+    return Outcome(Reason.RANK_FAILED, 1, [blamed, FailureGroup(waiter, _members(waiting))], group_stacks(absent))
+
+
 def of_failed_checks(faults: Sequence[Failure], nodes: int) -> Failure | None:
     """If the site's check has failed on all of so many nodes, the one failure that stands for those."""
     if not faults or sum(each.kind is FailureKind.HEALTH_CHECK for each in faults) < nodes:

@@ -5,19 +5,20 @@ connection, or a timer. TRANSITIONS, at the end of this file, says what each eve
 not there is a ProtocolError.
 
               a node that the job needs cannot prepare
-       +----------------------------------------------> ABORT --------------------------------------------+
-       |                                                                                                  v
+       +----------------------------------------------> ABORT ------------------------------------------------+
+       |                                                                                                      v
     GATHER --enough nodes are prepared--> RUN --all done, a failure, a stop, a newcomer--> STOP --> CHECK --> OVER
-       ^                                   |                                              ^           |
-       |                                   +--a rank failed for want of another--> INQUIRE            |
-       +------------------------------------ every node is empty, and the job restarts ---------------+
+      ^  ^                                 |                                              ^        |  |
+      |  |                                 +--a rank failed for want of another--> INQUIRE         |  |
+      |  +------------------------------- every node is empty, and the job restarts ---------------+  |
+      +--------------- NextRun --------------- IDLE <-------- a run of --each or --watch has ended ---+
 
 The rules:
 
 - The first real failure is the cause.
 - A node with a problem is never started. One that is blamed is not started again, if the job can do without it.
 - No two attempts overlap: a node counts as empty when it says so, or when its connection is Gone.
-- Nothing restarts after a request to stop. All other endings are for restarts.py to judge.
+- Nothing restarts after a request to stop. All other endings are for judge.py to rule on.
 - While a node of the attempt is suspended, so are all ranks and all timers.
 """
 
@@ -30,11 +31,12 @@ from typing import Any, get_args
 
 from muster.control import diagnosis
 from muster.control.attempt import Attempt
-from muster.control.blame import Blame
+from muster.control.judge import Judge
 from muster.control.relay import Relayed, relay
-from muster.control.restarts import FAILURES, Decision, Setbacks, decide
+from muster.control.restarts import Decision
 from muster.control.roster import LEADER, Roster
 from muster.errors import MusterError
+from muster.job import sweep
 from muster.job.launch import Launch
 from muster.job.plan import Assignment, node_sizes
 from muster.protocol import messages as m
@@ -49,11 +51,13 @@ Outbox = list[tuple[int, m.Message]]
 
 SILENCE = 300.0  # without --hang-timeout, this long a silence is reported
 FINALIZE_TIMEOUT = 60.0  # and this long a wait of all ranks in MPI_Finalize ends the job
+_NO_GROUP = 2.0  # a process that a rank has left behind may yet come in its place
 _LATE_CAUSE = 0.25  # a dead rank's sockets close before it is reaped, so the others may report first
 _STACKS_TIMEOUT, _NATIVE_STACKS_TIMEOUT = 4.0, 12.0  # from the question, or the latest page of an answer
 _MORE_PROBLEMS = 2.0  # how long one node's problem waits for the others to report theirs
 _LAST_CHECK = 3.0  # how long the verdict waits for NVML's word, where the job ends anyway
 _SLOW = 120.0
+_ENDS_OF_A_RUN = (Reason.SUCCEEDED, Reason.RANK_FAILED, Reason.HUNG, Reason.SOURCE_SAVED)
 
 
 class Phase(Enum):
@@ -63,6 +67,7 @@ class Phase(Enum):
     INQUIRE = auto()  # only consequences have been seen, so the cause is sought before anyone is blamed
     STOP = auto()  # the nodes are ending their ranks
     CHECK = auto()  # the nodes are empty, and say whether they are sound
+    IDLE = auto()  # between two runs
     OVER = auto()
 
 
@@ -74,6 +79,7 @@ class Timer(Enum):
     MORE_PROBLEMS = auto()
     NO_PROGRESS = auto()
     FINALIZE = auto()
+    NO_GROUP = auto()
     LATE_CAUSE = auto()
     STACKS = auto()
     UNKILLABLE = auto()
@@ -102,7 +108,7 @@ class Survey:
     askers: set[int] = field(default_factory=set)
     unanswered: set[int] = field(default_factory=set)
     pages: list[m.Stacks] = field(default_factory=list)
-    suspicion: Timer | None = None  # NO_PROGRESS or FINALIZE, if that is why we ask
+    suspicion: Timer | None = None  # NO_PROGRESS, FINALIZE or NO_GROUP, if that is why we ask
 
 
 class JobState:
@@ -117,14 +123,15 @@ class JobState:
         self.supervision = launch.spec.supervision
         self.phase, self.now = Phase.GATHER, now
         self.roster = Roster(launch.rendezvous)
-        self.size, self.blame, self.setbacks = self.roster.size, Blame([*launch.blamed], self.roster.name), Setbacks()
-        self.number, self.restarts = launch.attempts - 1, launch.restarts
+        self.size, self.judge = self.roster.size, Judge(launch, self.roster)
+        self.run, self.number = launch.run, launch.attempts - 1  # the latter counts attempts, through all runs
+        self.next_run: m.NextRun | None = None  # that waits for the ranks to end
         self.have_run: set[int] = set()  # the agents that have had ranks
         self.attempt, self.survey = Attempt(), Survey()
         self.problems: dict[int, Failure] = {}
         self.suspended: set[int] = set()
         self.paused_at: float | None = None
-        self.may_restart, self.silence_reported = True, False
+        self.silence_reported = False
         self.outcome: Outcome | None = None
         self.timers: Timers[Timer] = Timers({Timer.STILL_PREPARING: now + _SLOW})
         self._outbox: Outbox = []
@@ -155,7 +162,7 @@ class JobState:
                 return False
             case Gone():
                 return agent not in self.attempt.hosts
-            case m.Failed(n) | m.Done(n) | m.Finalizing(n) | m.Stopped(n):
+            case m.Failed(n) | m.Done(n) | m.Finalizing(n) | m.Stopped(n) | m.Meeting(n) | m.LeftEarly(n):
                 return n != self.number or agent not in self.attempt.hosts or agent not in self.roster.members
         return agent not in self.roster.members
 
@@ -239,6 +246,7 @@ class JobState:
         if failure.is_failed_check:  # it stays, since it may be the one that we live in
             self.problems[agent] = failure
             self.roster.benched.add(agent)
+            self.judge.blame.add(agent)
             self._warn(f"going on without {failure.host}: {failure.summary}")
         else:
             self._tell([agent], m.NodeEnded(diagnosis.of_problems([failure])))
@@ -256,12 +264,16 @@ class JobState:
     def _abort(self, agent: int, event: Event) -> None:
         problems = list(self.problems.values())
         if of_all := diagnosis.of_failed_checks(problems, len(self.roster.members)):
-            problems, self.problems = [of_all], {}
+            self.judge.blame.clear(self.problems)
+            return self._finish(diagnosis.of_problems([of_all]))
+        for each in self.problems.keys() & self.roster.members.keys():
+            if self.problems[each].is_failed_check:
+                self.judge.blame.add(each)
         self._finish(diagnosis.of_problems(problems))
 
     def _on_missed(self, agent: int, missed: m.Missed) -> None:
         if self.roster.give_up_on(missed.node_rank):
-            self.blame.add_host(missed.host)
+            self.judge.blame.add_host(missed.host)
             if self.phase is Phase.GATHER:
                 self._gather()
 
@@ -329,7 +341,7 @@ class JobState:
         masters = self.roster.master_addrs(placements, asked.local_addr or asked.master_addr, loopback)
         nodes, sizes = [], node_sizes(placements.values())
         for each, placement in placements.items():
-            assignment = Assignment(placement, self.number, self.restarts, masters[each], port, sizes)
+            assignment = Assignment(placement, self.number, self.judge.restarts, masters[each], port, sizes, self.run)
             self._tell([each], m.StartRanks(assignment))
             spans = self.roster.prepared[each].spans
             nodes.append(m.PlannedNode(hosts[each], list(ranks[each]), spans, members[each].node_rank))
@@ -367,14 +379,14 @@ class JobState:
 
     def _lose(self, agent: int, leaving: m.Leaving) -> None:
         if not leaving.was_stopped and (self.have_run or not self.rendezvous.by_hand):
-            self.blame.add(agent)
+            self.judge.blame.add(agent)
         self._forget(agent)
 
     def _leave_gathering(self, agent: int, leaving: m.Leaving) -> None:
         self._lose(agent, leaving)
         outcome = diagnosis.of_failures([leaving.failure])
         can_be_started_again = self.rendezvous.by_hand and (not self.have_run or self.roster.nodes_left == math.inf)
-        if not can_be_started_again and self._decide(outcome) is Decision.END:
+        if not can_be_started_again and self.judge.decide(outcome) is Decision.END:
             self._finish(outcome)
         else:
             self._gather()
@@ -461,6 +473,14 @@ class JobState:
         if not self.supervision.hang_timeout:
             self._set_timer(Timer.FINALIZE, FINALIZE_TIMEOUT)
 
+    def _on_meeting(self, agent: int, message: m.Meeting | m.LeftEarly) -> None:
+        if isinstance(message, m.LeftEarly):
+            self.attempt.left_early.append(message.rank)
+        else:
+            self.attempt.is_meeting = True
+        if self.attempt.is_meeting and self.attempt.left_early:
+            self._set_timer(Timer.NO_GROUP, _NO_GROUP)
+
     def _suspect_hang(self, agent: int, timer: Timer) -> None:
         if self.survey.suspicion is not Timer.NO_PROGRESS:
             self.survey.suspicion = timer
@@ -517,6 +537,10 @@ class JobState:
         elif self.phase is Phase.RUN and survey.suspicion is Timer.FINALIZE:
             if diagnosis.is_stuck_in_finalize(stacks):
                 self._stop_hung(FINALIZE_TIMEOUT, stacks)
+        elif self.phase is Phase.RUN and survey.suspicion is Timer.NO_GROUP:
+            if outcome := diagnosis.of_unformed_group(self.attempt.left_early, stacks):
+                self.attempt.outcome = outcome
+                self._stop()
         elif self.phase is Phase.RUN and survey.suspicion is Timer.NO_PROGRESS:
             self._judge_silence(stacks, any(page.building for page in survey.pages))
 
@@ -554,9 +578,9 @@ class JobState:
             return failure.is_consequence or exit_status(failure.code) == exit_status(-request.signal)
 
         attempt = self.attempt
-        if self.may_restart and (attempt.outcome or all(map(is_its_doing, attempt.failures))):
+        if self.judge.may_restart and (attempt.outcome or all(map(is_its_doing, attempt.failures))):
             attempt.outcome = request.outcome
-        self.may_restart = False
+        self.judge.may_restart = False
 
     def _stop(self, number: int = signal.SIGTERM, from_outside: bool = False) -> None:
         attempt = self.attempt
@@ -594,8 +618,8 @@ class JobState:
         self._warn(f"processes on {stuck} outlast SIGKILL, as if stuck in a driver")
         outcome = attempt.diagnose()
         for each in attempt.pending & roster.members.keys():
-            self.blame.add(each)
-        if self._decide(outcome) is Decision.RESTART_FREE:
+            self.judge.blame.add(each)
+        if self.judge.decide(outcome) is Decision.RESTART_FREE:
             outcome = Outcome.of(Reason.ERROR, Failure(FailureKind.UNKILLABLE, stuck))
         self._end_job_with_attempt(outcome)
 
@@ -607,7 +631,7 @@ class JobState:
         with_checks = {agent for agent in self._ready() if roster.prepared[agent].has_checks}
         if may_go_on:
             attempt.pending = with_checks
-        elif self.may_restart and outcome.reason in (Reason.RANK_FAILED, Reason.HUNG):
+        elif self.judge.may_restart and outcome.reason in (Reason.RANK_FAILED, Reason.HUNG):
             attempt.pending = with_checks & attempt.hosts.keys()
         if not attempt.pending:
             return self._conclude()
@@ -635,54 +659,27 @@ class JobState:
             self._conclude()
 
     def _conclude_on_request(self, agent: int, request: m.StopJob) -> None:
-        self._end_job_with_attempt(self.attempt.diagnose(), request.outcome)
+        outcome = self.attempt.diagnose()
+        self._end_job_with_attempt(outcome, request.outcome if self._may_go_on(outcome) else None)
 
     def _may_go_on(self, outcome: Outcome) -> bool:
-        """With a spare at hand, the checks may yet find a node to blame."""
-        return self._decide(outcome, sheds_node=self.roster.has_spare) is not Decision.END
-
-    def _decide(self, outcome: Outcome, sheds_node: bool = False) -> Decision:
-        if not self.may_restart:
-            return Decision.END
-        sheds_node |= outcome.reason is Reason.NODE_LOST and bool(self.rendezvous.spares) and self.roster.has_enough
-        outcome = replace(outcome, restarts=self.restarts)
-        return decide(outcome, self.supervision, self.size, self.roster.nodes_left, sheds_node)
+        return self.judge.may_go_on(outcome) or self._only_ends_run(outcome)
 
     def _conclude(self, agent: int = LEADER, timer: Timer | None = None) -> None:
-        attempt, roster = self.attempt, self.roster
-        outcome = replace(attempt.diagnose(), faults=list(attempt.faults.values())[: diagnosis.MAX_GROUPS])
-        if of_all := diagnosis.of_failed_checks([*attempt.faults.values()], len(self._ready())):
-            return self._end_job_with_attempt(replace(outcome, faults=[of_all]))
-        culprits = self._blame_nodes(outcome)
-        shed = [each for each in culprits if roster.bench(each) and each in attempt.ranks]
-        if not attempt.faults.keys() <= roster.benched:
-            return self._end_job_with_attempt(outcome)
-        if (decision := self._decide(outcome, sheds_node=bool(shed))) is Decision.RESTART:
-            self.setbacks.note(outcome, attempt.reach)
-            decision = self._decide(outcome := replace(outcome, is_repeated=self.setbacks.is_repeated))
-        if decision is Decision.END:
-            return self._end_job_with_attempt(outcome)
-        self._restart(outcome, decision is Decision.RESTART_FREE, [roster.name(each) for each in shed])
-
-    def _blame_nodes(self, outcome: Outcome) -> list[int]:
-        """Returns the agents that there is new evidence against."""
-        attempt, roster = self.attempt, self.roster
-        if outcome.reason in FAILURES:
-            convicted, cleared = self.blame.judge(outcome, attempt, roster.members, self.rendezvous.nnodes.max > 1)
-            roster.benched.discard(cleared)
-        else:
-            convicted = None
-        for each in attempt.faults:
-            self.blame.add(each)
-        return [each for each in dict.fromkeys([convicted, *attempt.faults]) if each is not None]
-
-    def _restart(self, outcome: Outcome, is_free: bool, shed: list[str]) -> None:
-        attempt, limit = self.attempt, self.supervision.max_restarts
+        attempt = self.attempt
+        outcome, restart = self.judge.rule(attempt, checked=len(self._ready()))
+        if self.next_run and self.judge.may_restart and outcome.reason in _ENDS_OF_A_RUN:
+            restart = None
         self._tell([LEADER], m.AttemptEnded(self.number, outcome, attempt.usage, attempt.reach.step))
-        self.restarts += not is_free
-        delay = 0 if is_free else self.setbacks.backoff(self.supervision.max_backoff)
-        has_spare = len(self.roster.members) - len(self.roster.benched) >= len(attempt.ranks)
-        self._show(m.Restarting(self._of_job(outcome), limit, is_free, delay, shed, has_spare))
+        if restart:
+            self._show(restart)
+            self._gather_anew(restart.delay)
+        elif self._only_ends_run(outcome) and attempt.faults.keys() <= self.roster.benched:
+            self._end_run(outcome)
+        else:
+            self._finish(outcome)
+
+    def _gather_anew(self, delay: float = 0) -> None:
         self._enter(Phase.GATHER)
         self.attempt = Attempt()
         self._follow_suspension()
@@ -691,19 +688,42 @@ class JobState:
         self._gather()
 
     def _end_job_with_attempt(self, outcome: Outcome, of_job: Outcome | None = None) -> None:
-        if outcome.reason is Reason.NODE_JOINED and outcome.faults:
-            outcome = diagnosis.of_problems(outcome.faults)
         self._tell([LEADER], m.AttemptEnded(self.number, outcome, self.attempt.usage, self.attempt.reach.step))
-        self._finish(of_job if of_job and self._may_go_on(outcome) else outcome)
+        self._finish(of_job or outcome)
 
-    def _of_job(self, outcome: Outcome) -> Outcome:
-        for agent, problem in self.problems.items():
-            if problem.is_failed_check and agent in self.roster.members:
-                self.blame.add(agent)
-        return replace(outcome, restarts=self.restarts, blamed=self.blame.hosts)
+    # From run to run.
+
+    def _only_ends_run(self, outcome: Outcome) -> bool:
+        may_follow = self.spec.runs.are_several and self.judge.may_restart and self.roster.has_enough
+        return may_follow and outcome.reason in _ENDS_OF_A_RUN
+
+    def _end_run(self, outcome: Outcome) -> None:
+        self._tell(self.roster.members, m.RunEnded(replace(outcome, restarts=self.judge.restarts)))
+        self._enter(Phase.IDLE)
+        self.attempt = Attempt()
+        if self.next_run:
+            self._begin_run(LEADER, self.next_run)
+
+    def _begin_run(self, agent: int, request: m.NextRun) -> None:
+        if self.spec.runs.each and request.number >= sweep.count(self.spec):
+            return self._finish(Outcome(Reason.SWEPT, request.code))
+        self.run, self.next_run, self.silence_reported = request.number, None, False
+        self.judge.begin_run()
+        self._gather_anew()
+
+    def _cut_run_short(self, agent: int, request: m.NextRun) -> None:
+        self.next_run = request
+        if self.phase in (Phase.RUN, Phase.INQUIRE):
+            self.attempt.outcome = Outcome(Reason.SOURCE_SAVED, exit_status(-signal.SIGTERM))
+            self._stop()
+
+    def _leave_idle(self, agent: int, leaving: m.Leaving) -> None:
+        self._lose(agent, leaving)
+        if self.roster.nodes_left < self.size.min:
+            self._finish(diagnosis.of_failures([leaving.failure]))
 
     def _finish(self, outcome: Outcome) -> None:
-        self.phase, self.outcome = Phase.OVER, self._of_job(outcome)
+        self.phase, self.outcome = Phase.OVER, self.judge.of_job(outcome)
         self.timers.clear()
         members = self.roster.members
         # Where each node has a command of its own, that of a spare which was never needed has done its job.
@@ -739,6 +759,7 @@ _WHILE_ALIVE: _Row = {
     m.Join: JobState._admit,
     m.Heartbeat: JobState._ignore,
     m.Missed: JobState._on_missed,
+    m.NextRun: JobState._cut_run_short,
     m.Suspend: JobState._suspend,
     m.Resume: JobState._resume,
     **dict.fromkeys(get_args(Relayed), JobState._relay),
@@ -768,6 +789,7 @@ TRANSITIONS: dict[Phase, _Row] = {
         Timer.STILL_PREPARING: JobState._say_who_is_slow,
         Timer.LAST_CALL: JobState._start,
         Timer.BACKOFF: JobState._gather,
+        m.NextRun: JobState._begin_run,
     },
     Phase.ABORT: {
         **_WHILE_ALIVE,
@@ -785,12 +807,15 @@ TRANSITIONS: dict[Phase, _Row] = {
         m.Finalizing: JobState._on_finalizing,
         Timer.NO_PROGRESS: JobState._suspect_hang,
         Timer.FINALIZE: JobState._suspect_hang,
+        Timer.NO_GROUP: JobState._suspect_hang,
+        m.Meeting: JobState._on_meeting,
+        m.LeftEarly: JobState._on_meeting,
     },
     Phase.INQUIRE: {
         **_WHILE_ALIVE,
         **_WHILE_RANKS_RUN,
         m.Prepared: JobState._note_prepared,
-        m.Finalizing: JobState._ignore,
+        **dict.fromkeys((m.Finalizing, m.Meeting, m.LeftEarly), JobState._ignore),
         Timer.LATE_CAUSE: JobState._seek_cause,
     },
     Phase.STOP: {
@@ -799,7 +824,7 @@ TRANSITIONS: dict[Phase, _Row] = {
         m.NotPrepared: JobState._dismiss,
         m.Failed: JobState._note_failure,
         m.Done: JobState._ignore,
-        m.Finalizing: JobState._ignore,
+        **dict.fromkeys((m.Finalizing, m.Meeting, m.LeftEarly), JobState._ignore),
         m.Stopped: JobState._on_stopped,
         m.Leaving: JobState._leave_stopping,
         Gone: JobState._on_gone,
@@ -815,6 +840,14 @@ TRANSITIONS: dict[Phase, _Row] = {
         m.Leaving: JobState._leave_checking,
         m.StopJob: JobState._conclude_on_request,
         Timer.LAST_CHECK: JobState._conclude,
+    },
+    Phase.IDLE: {
+        **_WHILE_ALIVE,
+        m.Prepared: JobState._note_prepared,
+        m.NotPrepared: JobState._dismiss,
+        m.Leaving: JobState._leave_idle,
+        m.StopJob: JobState._finish_on_request,
+        m.NextRun: JobState._begin_run,
     },
 }
 # Whatever agents may say is still on its way when the job ends.

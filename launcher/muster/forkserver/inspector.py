@@ -27,15 +27,23 @@ if TYPE_CHECKING:
 
 
 def adapt_c10d(c10d: Any) -> None:
-    if not (plain := getattr(c10d, "_update_default_pg", None)):
+    """Both functions are called by init_process_group: the one before it meets the other ranks, the other after."""
+    if not (hasattr(c10d, "_update_default_pg") and hasattr(c10d, "rendezvous")):
         return
+    meet, update = c10d.rendezvous, c10d._update_default_pg
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **named: Any) -> Any:
+        if inspector := Inspector.of_rank:
+            size = str(world_size) if world_size > 0 else os.environ.get("WORLD_SIZE", "")
+            inspector.reporter.send(wire.Meeting(inspector.reporter.slot, size))
+        return meet(url, rank, world_size, **named)
 
     def _update_default_pg(group: Any) -> None:
-        plain(group)
+        update(group)
         if group is not None and (inspector := Inspector.of_rank) and inspector.listen():
             inspector.recorder = FlightRecorder(c10d)
 
-    c10d._update_default_pg = _update_default_pg
+    c10d.rendezvous, c10d._update_default_pg = rendezvous, _update_default_pg
 
 
 class Inspector:

@@ -211,6 +211,14 @@ class Denied:
 
 
 @message
+class Meeting:
+    """The rank has called init_process_group."""
+
+    slot: int
+    world_size: str
+
+
+@message
 class Listening:
     """Comes with the socket on which the rank takes Inspect and Typed. The agent's client puts it in `fd`."""
 
@@ -252,7 +260,7 @@ class Typed:
     line: str | None
 
 
-Report = Raised | Verdict | InMpiFinalize | Listening | Inspected | Prompt
+Report = Raised | Verdict | InMpiFinalize | Meeting | Listening | Inspected | Prompt
 Event = Started | NotStarted | Exited | LeaseExpired | Empty | ServerDied | Report
 Message = Order | Inspect | Typed | Scanned | Ready | Rejected | NotPreloaded | Denied | Event
 

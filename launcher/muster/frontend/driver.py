@@ -130,7 +130,9 @@ class Driver:
     def _begin_again(self, outcome: Outcome, relaunch: d.Relaunch) -> None:
         is_free, old = bool(relaunch.nodes), self.state
         outcome = replace(outcome, restarts=outcome.restarts + (not is_free))
-        launch = replace(self.launch, attempts=old.attempts, restarts=outcome.restarts, blamed=outcome.blamed)
+        launch = replace(
+            self.launch, run=old.run, attempts=old.attempts, restarts=outcome.restarts, blamed=outcome.blamed
+        )
         self.frontend.post(m.Restarting(outcome, launch.spec.supervision.max_restarts, is_free))
         if relaunch.nodes:
             launch = self.backend.keep_only(relaunch.nodes, launch)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from muster.control.restarts import Decision, decide
 from muster.control.state import ProtocolError
 from muster.errors import MusterError
+from muster.job import sweep
 from muster.job.launch import Launch
 from muster.job.plan import fill_seats
 from muster.protocol import messages as m
@@ -145,6 +146,8 @@ class DriverState:
         self.verdict: Outcome | None = None  # the coordinator's
         # What the coordinator has said of the job so far, for the one that may follow it.
         self.attempts, self.restarts, self.blamed = launch.attempts, launch.restarts, list(launch.blamed)
+        self.run = launch.run
+        self.run_ended: dict[int, m.RunEnded] = {}  # by node, until all have said so
         self.seats = list(launch.rendezvous.order or self.alive)[: len(self.names) - launch.rendezvous.spares]
         self.coordinator_address: m.CoordinatorAddress | None = None
         self.stop_requested = self.in_haste = self.node_0_is_dead = False
@@ -185,7 +188,7 @@ class DriverState:
     def relaunch(self) -> Relaunch | None:
         """Whether to start the agents again: without node 0, whose coordinator has gone with it; or on new nodes."""
         outcome, driven, nnodes = self.outcome, self.launch.driven, self.launch.rendezvous.nnodes
-        if self.stop_requested:
+        if self.stop_requested or (self.launch.spec.runs.each and self.run >= sweep.count(self.launch.spec)):
             return None
         # The coordinator has waited for the ranks of any other node. Its own may run on until it misses us.
         may_be_cut_off = 0 in self.troubles and not self.node_0_is_dead and self.attempts > self.launch.attempts
@@ -256,6 +259,10 @@ class DriverState:
             case m.JobEnded(outcome):
                 self.alive.remove(event.node)
                 self._on_verdict(outcome)
+            case m.RunEnded() as ended:
+                if event.node == 0 or event.node in self.seats:
+                    self.run_ended[event.node] = ended
+                    self._end_run_if_drained()
             case message:
                 if isinstance(message, m.AttemptStarted):
                     self.phase, self.attempts = Phase.RUNNING, message.attempt + 1
@@ -263,6 +270,11 @@ class DriverState:
                 elif isinstance(message, m.Restarting):
                     self.restarts, self.blamed = message.outcome.restarts, message.outcome.blamed
                 self._actions.append(Show(message))
+
+    def _end_run_if_drained(self) -> None:
+        if 0 in self.run_ended and all(node in self.run_ended for node in self.seats if node in self.alive):
+            self._actions.append(Show(self.run_ended[0]))
+            self.run_ended = {}
 
     def _on_first_output(self, event: Output) -> None:
         self.phase = Phase.RUNNING
@@ -274,6 +286,8 @@ class DriverState:
             # No rank is there to be gentle with; or no coordinator, and the other nodes are stopping by themselves.
             if self.phase is Phase.STARTING or (0 not in self.alive and self.in_haste):
                 return self._on_verdict(request.outcome)
+        if isinstance(request, m.NextRun):
+            self.run, self.restarts = request.number, 0
         if 0 in self.alive:
             self._actions.append(Send(request, 0))
 
@@ -337,6 +351,7 @@ class DriverState:
         lost = replace(trouble, reason=Reason.NODE_LOST)
         if decide(lost, supervision, self.launch.rendezvous.nnodes, nodes_left) is Decision.RESTART_FREE:
             self.lost[node] = self.troubles.pop(node)
+            self._end_run_if_drained()
             if outcome.reason is not Reason.COORDINATOR_LOST:  # which of the two is lost, time will tell
                 self._actions.append(Show(m.Restarting(trouble, supervision.max_restarts, is_free=True)))
                 self._actions.append(Send(m.Missed(node, self.names[node]), 0))

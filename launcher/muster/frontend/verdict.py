@@ -115,7 +115,9 @@ def describe_state(stack: Stack) -> str:
 
 def _describe(outcome: Outcome, name_hosts: bool) -> str:
     match outcome.reason:
-        case Reason.SUCCEEDED | Reason.OUTPUT_CLOSED:
+        case Reason.SOURCE_SAVED:
+            return "stopped, since its source was saved."
+        case Reason.SUCCEEDED | Reason.SWEPT | Reason.OUTPUT_CLOSED:
             return ""
         case Reason.SIGNALLED:
             where = f" on {outcome.host}" if outcome.host else ""
@@ -180,10 +182,11 @@ def _describe_failures(outcome: Outcome) -> list[str]:
     if root.kind is FailureKind.MISMATCH:
         return [_describe_mismatch(outcome.failures)]
     if root.kind is FailureKind.NEVER_ARRIVED:
+        raised = _shorten(error_line(others[0].example))
         return [
             f"{_who(first.members)} never arrived where {_who(others[0].members)} waited.",
             indent(describe_stacks(outcome.stacks)),
-            f"The ranks that waited raised: {_shorten(error_line(others[0].example))}",
+            f"The ranks that waited raised: {raised}" if raised else "So init_process_group could never return.",
         ]
     twins = others.pop(0).members if others and is_alike(others[0].example, root) else None
     if root.is_node_loss:

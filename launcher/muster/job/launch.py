@@ -109,6 +109,7 @@ class Launch:
     signals_everyone: bool = False  # the scheduler signals every process of a job, ranks included
     terminals: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # columns and lines, by stream
     # Where the driver starts the agents again, what has been before.
+    run: int = 0
     attempts: int = 0
     restarts: int = 0
     blamed: Sequence[str] = ()
@@ -139,6 +140,15 @@ class Launch:
         if self.nproc_per_node or not host:
             return None
         return len(host.devices) if host.devices else host.slots
+
+    def for_run(self, index: int) -> "Launch":
+        """Each run of a sweep is a job of its own, to its ranks and in the records."""
+        if not self.spec.runs.each:
+            return self
+        from muster.job import sweep
+
+        job_id = make_id(f"{self.job_id} {index}".encode()) if index else self.job_id
+        return replace(self, spec=sweep.run_of(self.spec, index), job_id=job_id)
 
     def for_agent(self, node_rank: int) -> "Launch":
         """A driver sends all agents the same Launch. Each calls this, on its own host."""

@@ -45,6 +45,7 @@ class Assignment:
     master_addr: str
     master_port: int
     node_sizes: list[list[int]]  # runs of equal nodes, in order: their ranks, and how many such nodes
+    run: int = 0  # of --each or --watch
 
 
 def place(offers: Sequence[Offer]) -> list[Placement]:

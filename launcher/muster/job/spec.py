@@ -165,6 +165,18 @@ class Supervision:
 
 
 @dataclass(frozen=True)
+class Runs:
+    """What has the same agents run the program more than once."""
+
+    each: Sequence[tuple[str, Sequence[str]]] = ()  # a name, and its values
+    watch: bool = False
+
+    @property
+    def are_several(self) -> bool:
+        return bool(self.each or self.watch)
+
+
+@dataclass(frozen=True)
 class WarmStart:
     cold: bool = False
     preload: Sequence[str] = ()
@@ -189,6 +201,7 @@ class JobSpec:
     rendezvous: RendezvousOptions = field(default_factory=RendezvousOptions)
     ranks: RankOptions = field(default_factory=RankOptions)
     supervision: Supervision = field(default_factory=Supervision)
+    runs: Runs = field(default_factory=Runs)
     warm_start: WarmStart = field(default_factory=WarmStart)
     extensions: Extensions = field(default_factory=Extensions)
     console: ConsoleOptions = field(default_factory=ConsoleOptions)

@@ -142,6 +142,8 @@ class Reason(Enum):
     HUNG = "hung"
     NODE_LOST = "node_lost"
     NODE_JOINED = "node_joined"  # ends an attempt, and never a job
+    SOURCE_SAVED = "source_saved"  # ends a run of --watch, and never the job
+    SWEPT = "swept"  # every run of --each has ended; the code is that of the first failure
     COORDINATOR_LOST = "coordinator_lost"
     ERROR = "error"  # the job could not start, or go on; the failure's kind says why
     SIGNALLED = "signalled"

@@ -68,6 +68,21 @@ class Finalizing:
 
 
 @dataclass
+class Meeting:
+    """The first of the node's ranks has begun to form a process group of the whole job."""
+
+    attempt: int
+
+
+@dataclass
+class LeftEarly:
+    """The first of the node's ranks has exited with 0, without having come to such a group."""
+
+    attempt: int
+    rank: int
+
+
+@dataclass
 class Usage:
     rank: int
     code: int
@@ -223,6 +238,14 @@ class AskStacks:
 
 
 @dataclass
+class NextRun:
+    """Begin this run of --each or --watch, after stopping the one before. Past the last, end the job with `code`."""
+
+    number: int
+    code: int = 0
+
+
+@dataclass
 class Missed:
     """The driver has given up on a node, which the coordinator may never have heard of."""
 
@@ -250,6 +273,13 @@ class Check:
     """An attempt has failed, and its ranks are gone. Is the node sound?"""
 
     may_go_on: bool  # then it is also to run the site's check, and to wait for its GPUs' memory
+
+
+@dataclass
+class RunEnded:
+    """The agents stay for the next. Each passes this on to its frontend, behind the last of the run's output."""
+
+    outcome: Outcome
 
 
 @dataclass
@@ -362,9 +392,9 @@ class CoordinatorAddress:
 
 Message = (
     Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Checked | Leaving | Heartbeat | Stacks
-    | AskSamples | Samples
-    | StopJob | Signal | Suspend | Resume | Input | WantInput | Typed | AskStacks | Missed
-    | StartRanks | StopRanks | Check | JobEnded | NodeEnded
+    | Meeting | LeftEarly | AskSamples | Samples
+    | StopJob | Signal | Suspend | Resume | Input | WantInput | Typed | AskStacks | NextRun | Missed
+    | StartRanks | StopRanks | Check | RunEnded | JobEnded | NodeEnded
     | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Prompt | Signalled | Silent | Secrets | DebugLine
     | CoordinatorAddress
 )  # fmt: skip
