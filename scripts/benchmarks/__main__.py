@@ -12,6 +12,7 @@ from pathlib import Path
 import chart
 import psutil
 from measure import ROOT, Bench, family
+from supervision import edit_loop, floor, inside, spare, sweep
 from swarm import free_port, swarm
 
 ZERO = f"{ROOT}/examples/ds_zero2_offload.py --deepspeed_config {ROOT}/examples/ds_zero2_offload.json"
@@ -217,11 +218,16 @@ SUITES = {
         warm_build,
         ray,
         watch,
+        inside,
+        spare,
+        edit_loop,
+        sweep,
+        floor,
         commands,
         scale,
     )
 }
-NEED_ROOT = ("hosts", "slurm", "warm_build", "ray", "scale")
+NEED_ROOT = ("hosts", "slurm", "warm_build", "ray", "spare", "scale")
 
 
 def main() -> None:
