@@ -4,7 +4,7 @@ import itertools
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def counted(number: float, thing: str) -> str:
@@ -86,6 +86,11 @@ def beneath(lines: Iterable[str]) -> str:
 
 def indent(text: str) -> str:
     return re.sub(r"(?m)^(?=.*\S)", "  ", text.rstrip())
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def did_you_mean(word: str, choices: Iterable[str], form: str = "{}") -> str:

@@ -509,6 +509,21 @@ def test_a_lost_node_is_replaced_with_max_restarts(head, number):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seat", [0, 1])
+def test_a_spare_stands_in_for_a_node_whose_agent_dies(head, seat):
+    job, _ = start_on_two_nodes(head, "--spares", "1")
+    training = set(re.findall(r"holding (\w+)", job.out))
+    (agent,) = (each for each in head.desk.processes("agent.remote") if each.cmdline()[-1] == str(seat))
+    (lost,) = (name for name in training if head.cluster[name].holds(agent))
+    agent.kill()
+    job.wait_for("holding", 4)
+    head.desk.write("go", "")
+    assert set(re.findall(r"holding (\w+)", job.wait(0).out)[2:]) == {"node1", "node2", "node3"} - {lost}
+    assert job.verdict.endswith(f"--exclude={lost}")
+    head.assert_all_is_gone()
+
+
+@pytest.mark.slow
 def test_a_cluster_whose_nodes_an_autoscaler_has_started_may_grow_and_is_waited_for(head):
     with without_ray(head.cluster, "node3", signal.SIGTERM, env="RAY_NODE_TYPE_NAME=gpu-group"):
         head.wait_for_nodes(2)
