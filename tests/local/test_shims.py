@@ -1,4 +1,4 @@
-"""Programs that start torchrun or deepspeed by name."""
+"""Programs that start torchrun, deepspeed or accelerate by name."""
 
 import os
 import subprocess
@@ -15,11 +15,13 @@ def with_shims(desk, line, code=0):
     return folder, desk.spawn("sh", "-c", f'eval "$(muster shims "$0")"; {line}', folder).wait(code)
 
 
-def test_both_commands_reach_muster_and_stay_ahead_on_a_ranks_path(desk):
+def test_all_commands_reach_muster_and_stay_ahead_on_a_ranks_path(desk):
     desk.write("own/who.py", WHO)
     desk.write("argparse.py", "raise SystemExit('a file of the user stood in for a module')")
-    folder, job = with_shims(desk, "torchrun own/who.py 'a b'; deepspeed --num_gpus 1 own/who.py")
-    assert job.out.splitlines() == [f"True {folder}/torchrun {argv}" for argv in (["a b"], ["--local_rank=0"])]
+    folder, job = with_shims(
+        desk, "torchrun own/who.py 'a b'; deepspeed --num_gpus 1 own/who.py; accelerate launch own/who.py c"
+    )
+    assert job.out.splitlines() == [f"True {folder}/torchrun {argv}" for argv in (["a b"], ["--local_rank=0"], ["c"])]
 
 
 def test_a_hand_over_from_a_shim_runs_the_real_torchrun(desk):
@@ -43,7 +45,7 @@ def test_a_muster_that_lives_apart_uses_the_peers_interpreter_and_finds_the_peer
 def test_shims_can_be_written_again_but_never_over_other_files(desk):
     for _ in range(2):
         desk.run("shims", "ours")
-    assert sorted(os.listdir(desk.folder / "ours")) == [".muster-shims", "deepspeed", "torchrun"]
+    assert sorted(os.listdir(desk.folder / "ours")) == [".muster-shims", "accelerate", "deepspeed", "torchrun"]
     desk.write("bin/torchrun", "real")
     assert "a folder of their own" in desk.run("shims", "bin", code=2).verdict
     assert (desk.folder / "bin/torchrun").read_text() == "real"

@@ -3,12 +3,16 @@
 import argparse
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from muster.errors import MusterError
+from muster.job.dialect import PLAIN
 from muster.job.environment import WRAPPED
-from muster.job.spec import JobSpec
+from muster.job.spec import ONE_NODE, JobSpec
 from muster.system.bootstrap import python_calling
 from muster.system.init import fork_if_first
 
@@ -21,7 +25,24 @@ def muster_command(python: str = sys.executable) -> list[str]:
     return python_calling(python, "muster.cli")
 
 
-def start(spec: JobSpec, given: argparse.Namespace) -> int:
+def leave_exec(is_launch: bool = True) -> None:
+    """Beneath `muster exec`: take its hook out of our variables, which the ranks and any real launcher inherit."""
+    if "MUSTER_EXEC" not in os.environ:  # every launch comes here, and is spared the import
+        return
+    from muster.doors import hook
+
+    del os.environ[hook.MUSTER]
+    for name in ("PATH", "PYTHONPATH"):
+        if entries := hook.without_hook(os.environ.pop(name, "")):
+            os.environ[name] = ":".join(entries)
+    if os.environ.get("_", "").startswith(hook.FOLDER):  # bash's name for the shim
+        del os.environ["_"]
+    if (mark := os.environ.pop(hook.NO_LAUNCH_YET, None)) and is_launch:
+        with suppress(OSError):  # an earlier launch has removed it
+            os.remove(mark)
+
+
+def start(spec: JobSpec, given: argparse.Namespace, on_finish: "OnFinish | None" = None) -> int:
     """Run the job, or with --dry-run show it. Returns the exit code."""
     fork_if_first()
     show = None
@@ -33,7 +54,25 @@ def start(spec: JobSpec, given: argparse.Namespace) -> int:
         from muster.ray_program.program import run_driver
 
         return run_driver(spec, run, show)
-    return show(spec) if show else run(spec)
+    return show(spec) if show else run(spec, on_finish or (lambda outcome: outcome))
+
+
+def start_once(spec: JobSpec, given: argparse.Namespace, on_finish: "OnFinish | None" = None) -> int:
+    """As one process that is told of no rank, like plain Python; on this host, unless another was named."""
+    from muster.schedulers import mpi
+
+    if mpi.launcher(os.environ) and not given.dry_run:  # only the task itself can use its place among mpirun's
+        become(spec.program.python_command, {**os.environ, **spec.environment.env})
+    backend = spec.resources.backend if spec.names_other_nodes else "local"
+    resources = replace(spec.resources, backend=backend, nnodes=ONE_NODE, nproc_per_node=1)
+    return start(replace(spec, dialect=PLAIN, resources=resources), given, on_finish)
+
+
+def become(command: Sequence[str], environ: Mapping[str, str] = os.environ) -> NoReturn:
+    try:
+        os.execvpe(command[0], list(command), environ)
+    except OSError as error:
+        raise MusterError(f"cannot run {command[0]}: {error.strerror}. Install it again.", code=126) from None
 
 
 def run(spec: JobSpec, on_finish: "OnFinish" = lambda outcome: outcome, stdout: int = 1) -> int:

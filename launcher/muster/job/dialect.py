@@ -86,3 +86,12 @@ DEEPSPEED = Dialect(
     ranks_are_tasks=False,
     overrides_omp_threads=True,
 )
+# One process that is no rank, as `python` and `accelerate launch --cpu` start it.
+PLAIN = RUN._replace(
+    name="plain",
+    variables=frozenset(),
+    takes_every_node=False,
+    detects_mpi=False,
+    checks_mpi=False,
+    ranks_are_tasks=False,
+)

@@ -5,17 +5,20 @@ from dataclasses import replace
 
 from muster import backends, schedulers
 from muster.errors import MusterError
+from muster.job import devices
 from muster.job.launch import JOIN_TIMEOUT, Launch, Rendezvous, make_id
 from muster.job.spec import ONE_NODE, JobSpec
 from muster.schedulers import platforms, slurm
 from muster.schedulers.platforms import Place
 from muster.schedulers.ray import JOB_CONFIG
-from muster.session import by_hand, tasks
+from muster.session import by_hand, own_processes, tasks
 from muster.session.mpi_use import wants_task_per_rank
 from muster.system import address, debug
 from muster.system.files import which
+from muster.system.limits import ShellSettings
 
 _TASK_BACKENDS = ("slurm", "mpi")
+_OVER_SSH = ("ssh", "pdsh", "mpi")
 
 
 def resolve(spec: JobSpec, environ: Mapping[str, str]) -> Launch:
@@ -31,10 +34,22 @@ def resolve(spec: JobSpec, environ: Mapping[str, str]) -> Launch:
         signals_everyone=bool(scheduler and scheduler.signals_everyone),
         debug=debug.is_asked_for(environ),
     )
-    launch = _choose(launch, environ)
+    launch = _warn_of_own_ranks(_choose(launch, environ), environ)
     if launch.task_per_rank and spec.supervision.max_restarts:
         raise MusterError("an MPI task can start MPI only once, so it cannot restart. Leave out --max-restarts.")
     return launch
+
+
+def _warn_of_own_ranks(launch: Launch, environ: Mapping[str, str]) -> Launch:
+    program = launch.spec.program
+    goes_by_gpus = launch.spec.dialect.takes_every_node and not launch.nproc_per_node and program.kind == "script"
+    sign = goes_by_gpus and not launch.rendezvous.node_rank and own_processes.sign_in_file(program.target)
+    if not sign or sign.drives_ray or len(devices.granted(environ)[1]) < 2:
+        return launch
+    return launch.with_warning(
+        f"{sign.file} seems to start its own ranks ({sign.text}), and muster starts it once for each GPU. "
+        f"To run it once, type `muster python {program.target}`, or give --nproc-per-node 1."
+    )
 
 
 def _choose(launch: Launch, environ: Mapping[str, str]) -> Launch:
@@ -143,7 +158,10 @@ def _on_this_host(launch: Launch, environ: Mapping[str, str]) -> Launch:
 def _driven(launch: Launch, environ: Mapping[str, str], backend: str, reason: str | None = None) -> Launch:
     task_per_rank = launch.task_per_rank or (backend in _TASK_BACKENDS and wants_task_per_rank(launch.spec, environ))
     launch = replace(launch, backend=backend, reason=reason, task_per_rank=task_per_rank)
-    return backends.named(backend).resolve(launch, environ)
+    launch = backends.named(backend).resolve(launch, environ)
+    if launch.driven and backend in _OVER_SSH:
+        launch = replace(launch, driven=replace(launch.driven, shell=ShellSettings.of_this_process()))
+    return launch
 
 
 def _names_only_this_host(spec: JobSpec) -> bool:

@@ -46,10 +46,12 @@ def main(argv: list[str], commands: Collection[str], entry_point: Callable[[str]
 
 
 def _candidates(parser: Parser, before: list[str], word: str) -> list[str]:
-    groups, script = parser.group([*before[1:], word])
+    if before == ["accelerate"]:
+        return ["launch"]
+    groups, script = parser.group([*before[2 if before[0] == "accelerate" else 1 :], word])
     if groups and not script and len(groups[-1]) == 2 and (action := parser.action(groups[-1][0])):
         return list(profile.by_name()) if groups[-1][0] == "--profile" else getattr(action.type, "choices", [])
-    if "SCRIPT" in (parser.usage or "") and script[1:]:  # what follows the script is its own
+    if "[ARGUMENTS...]" in (parser.usage or "") and script[1:]:  # what follows the script is its own
         return []
     if word.startswith("-"):
         return re.findall(r"--[\w-]+", " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", parser.format_help())))

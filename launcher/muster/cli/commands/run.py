@@ -41,6 +41,7 @@ def make_spec(given: argparse.Namespace, command: list[str], python: str | None 
 
 def main(argv: list[str]) -> int:
     given, command = make_parser().split(argv)
-    from muster.cli.start import start  # --help has not come this far, and is spared the imports
+    from muster.cli.start import leave_exec, start  # --help has not come this far, and is spared the imports
 
+    leave_exec()
     return start(make_spec(given, command), given)

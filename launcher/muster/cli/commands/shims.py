@@ -1,4 +1,4 @@
-"""`muster shims`: commands named torchrun and deepspeed, for programs that start those by name."""
+"""`muster shims`: commands named torchrun, deepspeed and accelerate, for programs that start those by name."""
 
 import os
 import shlex
@@ -9,13 +9,13 @@ from muster.errors import MusterError
 from muster.job.environment import SHIM_MARK
 from muster.system import files
 
-_COMMANDS = ("torchrun", "deepspeed")
+_COMMANDS = ("torchrun", "deepspeed", "accelerate")
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
         "shims",
-        "Write torchrun and deepspeed commands that call muster, and print the line that puts them on PATH.",
+        "Write torchrun, deepspeed and accelerate commands that call muster, and print a line that puts them on PATH.",
         'eval "$(muster shims ~/.local/share/muster/shims)"',
     )
     parser.add_argument("folder", metavar="DIR", help="a folder for them alone; it is made if need be")

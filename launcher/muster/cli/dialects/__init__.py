@@ -1,1 +1,1 @@
-"""`muster torchrun` and `muster deepspeed`: each reads that launcher's arguments into a JobSpec."""
+"""`muster torchrun`, `deepspeed`, `accelerate` and `python`: each reads that command's arguments into a JobSpec."""

@@ -1,4 +1,4 @@
-"""What both dialects need of the command that they stand in for: its way of reading options, and the real thing."""
+"""What the dialects need of the command that they stand in for: its way of reading options, and the real thing."""
 
 import argparse
 import json
@@ -7,18 +7,53 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from muster.cli import options
+from muster.cli import options, settings
 from muster.cli.parser import Parser
+from muster.cli.start import become
 from muster.errors import MusterError, say
 from muster.job.environment import SHIM_MARK
-from muster.job.spec import Kind
+from muster.job.spec import JobSpec, Kind, Program
 from muster.system import files
+
+if TYPE_CHECKING:
+    from muster.session.run import OnFinish
+
+# A fork server cannot stand in for an interpreter with one of these, or would keep what they print to itself.
+_FOR_EACH_PROCESS = ("-i", "-I", "-S", "-v", "-x", "-Ximporttime", "-Xperf", "-Xpresite")
 
 # The flags, the value's name (none for a switch), how to read it, and the help.
 DialectOption = tuple[str, str, Callable[[str], Any] | None, str]
+
+
+class Caller(NamedTuple):
+    """What `muster python` knows of a launcher's command, besides its arguments."""
+
+    python: str | None = None  # the interpreter in which a program made the launch
+    flags: Sequence[str] = ()  # Python's own
+    real: Sequence[str] = ()  # the command that it stands for
+    on_finish: "OnFinish | None" = None
+
+    def python_for(self, launcher: str) -> str:
+        return self.python or settings.default_python() or python_of(launcher)
+
+    def with_flags(self, spec: JobSpec) -> JobSpec:
+        if not self.flags:
+            return spec
+        program = replace(spec.program, flags=self.flags)
+        is_plain = any(flag.startswith(_FOR_EACH_PROCESS) for flag in self.flags)
+        return replace(spec, program=as_program(program) if is_plain else program)
+
+
+TYPED = Caller()  # the launcher's own name was
+
+
+def as_program(program: Program) -> Program:
+    """Each rank runs the whole command line, interpreter and all."""
+    return Program(program.python_command, "program", sys.executable, program.cwd)
 
 
 class DialectParser(Parser):
@@ -70,28 +105,35 @@ class DialectParser(Parser):
                 return f"{matches.popitem()[1]}{equals}{value}"
         return word
 
-    def hand_over(self, given: argparse.Namespace, what: str) -> int:
-        """Become the real command, with the same arguments."""
-        said = f"{what} is not something that muster does itself"
+    def hand_over(self, given: argparse.Namespace, what: str, caller: Caller = TYPED) -> int:
         flags = [word.partition("=")[0] for word, *_ in self.groups if word.startswith("--")]
-        if ours := [flag for flag in flags if flag not in (*self.their_options, "--dry-run", "--json")]:
-            raise MusterError(f"{said}, and the real {self.launcher} has no {ours[0]}. Leave out one of the two.")
-        if not (real := find_real(self.launcher)):
-            raise MusterError(f"{said}, and the real {self.launcher} is not on PATH. Install it.", code=127)
-        say(f"{said}; handing over to {real}")
-        command = [real, *self.argv]
-        if given.dry_run:
-            for flag in {"--dry-run", "--dry_run", "--json"}.intersection(
-                self.argv[: len(self.argv) - len(self.command)]
-            ):
-                command.remove(flag)
-            line = shlex.join(command)
-            print(json.dumps({"backend": self.launcher, "commands": [line]}, indent=2) if given.json else line)
-            return 0
-        try:
-            os.execv(real, command)
-        except OSError as error:
-            raise MusterError(f"cannot run {real}: {error.strerror}. Install it again.", code=126) from None
+        ours = [flag for flag in flags if flag not in self.their_options]
+        before = self.argv[: len(self.argv) - len(self.command)]
+        theirs = [word for word in before if word not in ("--dry-run", "--dry_run", "--json")]
+        real = caller.real or real_command(self.launcher, what)
+        return hand_over(self.launcher, what, [*real, *theirs, *self.command], given, ours)
+
+
+def hand_over(launcher: str, what: str, command: list[str], given: argparse.Namespace, our_flags: list[str]) -> int:
+    """Become the real command, with the same arguments."""
+    said = f"{what} is not something that muster does itself"
+    if ours := [flag for flag in our_flags if flag not in ("--dry-run", "--json")]:
+        raise MusterError(f"{said}, and the real {launcher} has no {ours[0]}. Leave out one of the two.")
+    say(f"{said}; handing over to {command[0]}")
+    if not given.dry_run:
+        become(command)
+    line = shlex.join(command)
+    print(json.dumps({"backend": launcher, "commands": [line]}, indent=2) if given.json else line)
+    return 0
+
+
+def real_command(launcher: str, what: str) -> list[str]:
+    if real := find_real(launcher):
+        return [real]
+    raise MusterError(
+        f"{what} is not something that muster does itself, and the real {launcher} is not on PATH. Install it.",
+        code=127,
+    )
 
 
 def kind_of(given: argparse.Namespace) -> Kind:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from muster.agent.binding import cpu_list
 from muster.cli import options, settings, values
 from muster.cli.dialects import deepspeed_env, deepspeed_hosts
-from muster.cli.dialects.base import DialectOption, DialectParser, kind_of, python_of
+from muster.cli.dialects.base import TYPED, Caller, DialectOption, DialectParser, kind_of
 from muster.cli.layers import Settings
-from muster.cli.start import start
+from muster.cli.start import leave_exec, start
 from muster.errors import MusterError, say
 from muster.job.dialect import DEEPSPEED
 from muster.job.environment import expand
@@ -72,18 +72,22 @@ def parse(argv: list[str]) -> tuple[DialectParser, argparse.Namespace, list[str]
     return parser, *parser.read(argv)
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], caller: Caller = TYPED) -> int:
+    leave_exec()
     parser, given, command = parse(argv)
     if given.autotuning:
-        return parser.hand_over(given, "autotuning")
+        return parser.hand_over(given, "autotuning", caller)
     if (accelerator := os.environ.get("DS_ACCELERATOR") or "cuda") not in ("cuda", "xpu", "cpu"):
-        return parser.hand_over(given, f"sharing out {accelerator} devices")
-    spec = make_spec(given, command)
+        return parser.hand_over(given, f"sharing out {accelerator} devices", caller)
+    spec = make_spec(given, command, caller)
     with _pid_file() if given.save_pid and not given.dry_run else nullcontext():
-        return start(spec, given)
+        return start(spec, given, caller.on_finish)
 
 
-def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+def make_spec(
+    given: argparse.Namespace, command: list[str], caller: Caller = TYPED, stale: tuple[str, ...] = ()
+) -> JobSpec:
+    """Variables of .deepspeed_env whose names begin with one of `stale` are passed over."""
     same_meaning = {
         "nproc_per_node": given.num_gpus,
         "master_addr": given.master_addr or None,
@@ -92,11 +96,11 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     }
     said = settings.read(given, same_meaning)
     if "python" not in said.values:
-        said.values["python"] = settings.default_python() or python_of("deepspeed")
+        said.values["python"] = caller.python_for("deepspeed")
     if given.bind_cores_to_rank:
         said.values["bind"] = f"cores:{given.bind_core_list}" if given.bind_core_list else "cores"
-    _add_environment(said, given)
-    spec = settings.make_spec(said, command, kind_of(given), DEEPSPEED)
+    _add_environment(said, given, stale)
+    spec = caller.with_flags(settings.make_spec(said, command, kind_of(given), DEEPSPEED))
     if given.enable_each_rank_log not in (None, "", "None"):
         stem = os.path.abspath(os.path.join(given.enable_each_rank_log, time.strftime("%Y%m%d%H%M%S")))
         spec = replace(spec, logs=replace(spec.logs, stem=stem))
@@ -155,7 +159,7 @@ def _with_launcher(spec: JobSpec, given: argparse.Namespace) -> JobSpec:
     return replace(spec, resources=replace(spec.resources, backend=backend), launcher=launcher, environment=environment)
 
 
-def _add_environment(said: Settings, given: argparse.Namespace) -> None:
+def _add_environment(said: Settings, given: argparse.Namespace, stale: tuple[str, ...]) -> None:
     if script := given.venv_script:
         # It may come with arguments, as in "/opt/conda/bin/activate training".
         first, *rest = [script] if os.path.exists(script) else script.split() or [script]
@@ -166,6 +170,8 @@ def _add_environment(said: Settings, given: argparse.Namespace) -> None:
     templates = {name: (template, path) for path in paths for name, template in deepspeed_env.read(path).items()}
     overruled: dict[str, list[str]] = {}
     for name, (template, path) in templates.items():
+        if name.startswith(stale):
+            continue
         # Tools write this file and leave it behind, so what is set for this launch wins, unless the line builds on it.
         if name in os.environ and f"${{{name}}}" not in template.replace("$$", ""):
             if name not in said.env and os.environ[name] != expand(template, os.environ):

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import shutil
-import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +11,8 @@ from typing import TypeVar
 
 from muster.cli import settings, values
 from muster.cli.dialects import torchrun_options
-from muster.cli.dialects.base import kind_of, python_of
-from muster.cli.start import start
+from muster.cli.dialects.base import TYPED, Caller, as_program, kind_of
+from muster.cli.start import leave_exec, start
 from muster.errors import MusterError
 from muster.job.dialect import TORCHRUN
 from muster.job.logs import LogOptions
@@ -24,14 +23,31 @@ from muster.system import files
 T = TypeVar("T")
 
 
-def main(argv: list[str]) -> int:
-    parser, given, command = torchrun_options.parse(argv)
-    if what := _beyond_us(given):
-        return parser.hand_over(given, what)
-    return start(make_spec(given, command), given)
+def main(argv: list[str], caller: Caller = TYPED, is_legacy: bool = False) -> int:
+    """`is_legacy` is for torch.distributed.launch."""
+    leave_exec()
+    parser, given, command = torchrun_options.parse(argv, is_legacy)
+    if what := beyond_us(given):
+        return parser.hand_over(given, what, caller)
+    spec = make_spec(given, command, caller)
+    if is_legacy and not given.use_env:
+        if given.no_python:
+            raise MusterError("torch.distributed.launch gives a program no --local-rank. Add --use-env.")
+        spec = _with_local_rank(spec, len(command) - 1)
+    return start(spec, given, caller.on_finish)
 
 
-def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
+def _with_local_rank(spec: JobSpec, arguments: int) -> JobSpec:
+    """It goes ahead of the script's arguments, wherever they begin in the ranks' command."""
+    if spec.program.kind != "program":
+        return replace(spec, dialect=spec.dialect._replace(local_rank_flag="--local-rank"))
+    command = list(spec.program.command)
+    command.insert(len(command) - arguments, "--local-rank=${local_rank}")
+    return replace(spec, program=replace(spec.program, command=command))
+
+
+def make_spec(given: argparse.Namespace, command: list[str], caller: Caller = TYPED, ranks: int | None = 1) -> JobSpec:
+    """`ranks` are those of a node where nothing says how many; None is one for each GPU."""
     same_meaning = {
         "nnodes": given.nnodes,
         "nproc_per_node": given.nproc_per_node,
@@ -45,12 +61,11 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     }
     said = settings.read(given, same_meaning)
     if not any(host.slots for host in said.values.get("hosts", ())):
-        said.values.setdefault("nproc_per_node", 1)
+        said.values.setdefault("nproc_per_node", ranks)
     if "python" not in said.values:
-        said.values["python"] = (
-            (not given.run_path and os.environ.get("PYTHON_EXEC")) or settings.default_python() or python_of("torchrun")
-        )
+        said.values["python"] = (not given.run_path and os.environ.get("PYTHON_EXEC")) or caller.python_for("torchrun")
     spec = settings.make_spec(said, command, "script" if given.run_path else kind_of(given), TORCHRUN)
+    spec = caller.with_flags(spec)
     nnodes, rendezvous = _rendezvous(spec, given)
     return replace(
         spec,
@@ -61,7 +76,7 @@ def make_spec(given: argparse.Namespace, command: list[str]) -> JobSpec:
     )
 
 
-def _beyond_us(given: argparse.Namespace) -> str | None:
+def beyond_us(given: argparse.Namespace) -> str | None:
     if given.print_completion:
         return "torchrun's own completion"
     if not given.standalone and given.rdzv_backend not in (None, "static", "c10d"):
@@ -83,7 +98,7 @@ def _program(program: Program) -> Program:
     # A wrapper, such as a profiler's, must run once for each rank; and one fork server serves one script.
     is_wrapper = "PYTHON_EXEC" in os.environ and not _is_python(program.python)
     if program.kind != "program" and (is_wrapper or fill_in(program.target, 0) != program.target):
-        return Program(program.python_command, "program", sys.executable, program.cwd)
+        return as_program(program)
     return program
 
 

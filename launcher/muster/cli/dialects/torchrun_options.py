@@ -82,17 +82,20 @@ _OPTIONS: list[DialectOption] = [
     ("--virtual-local-rank", "", _switch, "each rank sees its own GPU only, and has LOCAL_RANK=0"),
     ("--print-completion", "SHELL", str, "goes to the real torchrun"),
 ]
+READERS = {flags.rpartition("--")[2].replace("-", "_"): read for flags, _, read, _ in _OPTIONS if read}
+_USE_ENV: DialectOption = ("--use-env", "", _switch, "do not put --local-rank=N before the arguments")
 
 
-def parse(argv: list[str]) -> tuple[DialectParser, argparse.Namespace, list[str]]:
-    parser = DialectParser("torchrun", "muster torchrun --nproc-per-node 8 train.py --lr 3e-4", _OPTIONS)
-    readers = {flags.rpartition("--")[2].replace("-", "_"): read for flags, _, read, _ in _OPTIONS if read}
+def parse(argv: list[str], is_legacy: bool = False) -> tuple[DialectParser, argparse.Namespace, list[str]]:
+    """`is_legacy` is for torch.distributed.launch, which has one option more."""
+    table = [*_OPTIONS, _USE_ENV] if is_legacy else _OPTIONS
+    parser = DialectParser("torchrun", "muster torchrun --nproc-per-node 8 train.py --lr 3e-4", table)
     given, command = parser.read(argv)
-    stand_ins = [(name, f"PET_{name.upper()}") for name in readers.keys() - _NO_VARIABLE]
+    stand_ins = [(name, f"PET_{name.upper()}") for name in READERS.keys() - _NO_VARIABLE]
     for name, variable in [*stand_ins, ("shutdown_timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")]:
         if getattr(given, name) is None and os.environ.get(variable):
             try:
-                setattr(given, name, readers[name](os.environ[variable]))
+                setattr(given, name, READERS[name](os.environ[variable]))
             except (ArgumentTypeError, ValueError) as error:
                 raise MusterError(f"{variable}: {error}. Correct that variable, or unset it.") from None
     given.rdzv_conf = given.rdzv_conf or {}

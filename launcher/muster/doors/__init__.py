@@ -1,0 +1,1 @@
+"""What runs inside other programs' interpreters, to bring their launches to muster. Standard library only."""
