@@ -67,7 +67,7 @@ def test_accelerate_needs_no_machine_rank_address_port_or_total(desk, sh, line, 
         ).replace("json, ", "json, re, ", 1),
     )
     job = sh(f"{line.replace('LAUNCH', 'muster accelerate launch --mixed_precision fp16')} r.py").wait(0)
-    assert job.layout == expected.split() and "launched nothing" not in job.err
+    assert job.layout == expected.split() and "nothing was launched" not in job.err
     assert [(int(r["RANK"]), int(r["WORLD_SIZE"])) for r in job.reports] == [
         (n, len(job.reports)) for n in range(len(job.reports))
     ]
@@ -154,7 +154,7 @@ def test_a_cli_that_starts_torchrun_as_a_child_works_on_every_node(desk, sh):
         "import os, subprocess\nsubprocess.run(f'torchrun --nnodes 2 --node_rank {os.environ[\"SLURM_NODEID\"]} --master_addr node1 --nproc_per_node 2 r.py'.split(), check=True)",
     )
     job = sh("srun -N2 muster exec python cli.py").wait(0)
-    assert job.layout == TWO_BY_TWO.split() and "launched nothing" not in job.err
+    assert job.layout == TWO_BY_TWO.split() and "nothing was launched" not in job.err
 
 
 @slow

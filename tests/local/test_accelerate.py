@@ -1,7 +1,10 @@
 """`muster accelerate launch` on one host, against the installed accelerate."""
 
 import json
+import re
 import socket
+import sysconfig
+from pathlib import Path
 
 import pytest
 from harness import BIN
@@ -22,21 +25,19 @@ distributed_type: DEEPSPEED
 num_processes: 2
 deepspeed_config: {zero_stage: 2, gradient_clipping: 0.5}
 """
-# docs/migrating.md lists these under Differences. The last are set by libraries as they are imported.
+# docs/migrating.md lists these under Differences.
 OUR_OWN = (
     *("MUSTER_", "PWD", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "python", "PATH"),
-    *(
-        "C_INCLUDE_PATH",
-        "CPLUS_INCLUDE_PATH",
-        "LIBRARY_PATH",
-        "CUDA_HOME",
-        "TORCH_EXTENSIONS_DIR",
-        "TRITON_",
-        "TORCHINDUCTOR_",
-        "KMP_DUPLICATE",
-        "KMP_INIT",
-    ),
+    *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "TORCH_EXTENSIONS_DIR"),
 )
+# torchrun lets the lines of ranks mix, unless each is one write.
+ONE_WRITE = f"print = lambda line: __import__('os').write(1, line.encode() + bytes([10])){REPORT}"
+
+
+def assert_alike(ours, theirs):
+    for our, their in zip(ours, theirs, strict=True):
+        names = (name for name in our | their if not name.startswith(OUR_OWN) and our.get(name) != their.get(name))
+        assert {name: (our.get(name), their.get(name)) for name in names} == {}
 
 
 def slow(*values):
@@ -57,8 +58,7 @@ def slow(*values):
 def test_ranks_get_the_variables_and_arguments_that_accelerate_gives(desk, options):
     desk.write("fsdp.yaml", FSDP)
     desk.write("ds.yaml", DEEPSPEED)
-    # torchrun lets the lines of ranks mix, unless each is one write.
-    desk.write("r.py", f"print = lambda line: __import__('os').write(1, line.encode() + bytes([10])){REPORT}")
+    desk.write("r.py", ONE_WRITE)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = ["launch", *options.split(), "--main_process_port", port, "r.py", "--name", "a b", "--", "$HOME"]
@@ -66,9 +66,7 @@ def test_ranks_get_the_variables_and_arguments_that_accelerate_gives(desk, optio
     theirs = desk.spawn(BIN / "accelerate", *words, env=env).wait(0).reports
     ours = desk.run("accelerate", *words, env=env).reports
     assert theirs and theirs[0]["argv"][:2] == ["--name", "a b"]
-    for our, their in zip(ours, theirs, strict=True):
-        names = (name for name in our | their if not name.startswith(OUR_OWN) and our.get(name) != their.get(name))
-        assert {name: (our.get(name), their.get(name)) for name in names} == {}
+    assert_alike(ours, theirs)
 
 
 def test_asking_accelerate_imports_no_torch_and_still_finds_the_gpus(desk):
@@ -85,6 +83,22 @@ def test_asking_accelerate_imports_no_torch_and_still_finds_the_gpus(desk):
     ] * 2
     (report,) = desk.run("accelerate", "launch", "--use_deepspeed", "--num_processes=1", "r.py", env=env).reports
     assert report["PYTHONPATH"] == f"site:{desk.folder}"
+
+
+@pytest.mark.sites
+@pytest.mark.parametrize("options", ["", "--config_file fsdp.yaml --mixed_precision bf16 --gpu_ids 3,1"])
+def test_with_a_cuda_build_the_stand_in_answers_as_torch_does(desk, cuda_python, options):
+    (site := desk.folder / "site").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():  # accelerate and what it needs, but not this torch
+        if not re.match("torch|functorch|triton|nvidia", path.name):
+            (site / path.name).symlink_to(path)
+    desk.write("fsdp.yaml", FSDP)
+    desk.write("r.py", ONE_WRITE)
+    words = ["-m", "accelerate.commands.launch", *options.split(), "--main_process_port", "19733", "r.py"]
+    env = {"PYTHONPATH": str(site), "TMPDIR": str(desk.folder)}
+    theirs = desk.spawn(cuda_python, *words, env=env).wait(0).reports
+    assert len(theirs) == (2 if options else 4)
+    assert_alike(desk.run("python", "--python", cuda_python, *words, env=env).reports, theirs)
 
 
 @pytest.mark.slow

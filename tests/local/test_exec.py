@@ -69,7 +69,7 @@ def test_each_way_to_name_a_launcher_is_caught_and_ranks_see_no_trace(desk):
     for report in job.reports:
         assert "MUSTER_JOB_ID" in report and (report["PYTHONPATH"], report["CUSTOMIZED"]) == ("site", "yes")
         assert "MUSTER_EXEC" not in str(report) and "on_path" not in str(report)
-    assert "launched nothing" not in job.err
+    assert "nothing was launched" not in job.err
 
 
 def test_a_script_that_adds_to_an_empty_pythonpath_gets_what_it_would_without_muster(desk):
@@ -93,7 +93,7 @@ def test_one_line_says_when_nothing_was_launched_and_nothing_is_left_of_it(desk)
     job = desk.run(
         "exec", "python", "-c", "import sys; print(input(), 'torch' in sys.modules); exit(4)", input=b"in\n", code=4
     )
-    assert job.out == "in False\n" and "launched nothing" in job.err and job.err.count("\n") == 1
+    assert job.out == "in False\n" and "nothing was launched" in job.err and job.err.count("\n") == 1
     assert os.listdir(desk.folder / ".state/muster") == []
     assert "there is no command" in desk.run("exec", "nowhere", code=127).verdict
     assert "muster exec bash run.sh" in desk.run("exec", desk.write("run.sh", ""), code=126).verdict

@@ -121,6 +121,13 @@ class Inquiry:
         # It would append the whole environment, secrets included, to the user's .deepspeed_env.
         _module("deepspeed.launcher.runner", DEEPSPEED_ENVIRONMENT_NAME=os.devnull)
         launch.convert_dict_to_env_variables = lambda _: []
+        prepare = launch.prepare_deepspeed_cmd_env
+
+        def prepare_as_after_import(args: argparse.Namespace) -> Any:
+            os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # all that ranks get from `import deepspeed`
+            return prepare(args)
+
+        launch.prepare_deepspeed_cmd_env = prepare_as_after_import
         for name in vars(launch).keys() & {"subprocess", "psutil"}:
             setattr(launch, name, SimpleNamespace(**vars(getattr(launch, name)) | {"Popen": popen}))
         launch.tpu_launcher = launch.tpu_pod_launcher = lambda *_: self.answer("beyond", what="a launch on TPUs")

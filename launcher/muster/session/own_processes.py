@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -46,7 +47,8 @@ def _first_sign(spec: JobSpec, environ: Mapping[str, str]) -> Sign | None:
     has_ray = "RAY_ADDRESS" in environ or os.path.exists(f"{environ.get('RAY_TMPDIR', '/tmp')}/ray/ray_current_cluster")
     stem = program.target.replace(".", "/")
     mains = [program.target] if program.kind == "script" else [f"{stem}.py", f"{stem}/__main__.py"]
-    main = next(filter(os.path.isfile, mains), None)
+    folders = ["", *sys.path] if program.python == sys.executable else [""]
+    main = next(filter(os.path.isfile, (os.path.join(folder, each) for folder in folders for each in mains)), None)
     if main and ((sign := sign_in_file(main)) or not has_ray):
         return sign
     from muster.agent.scan_ahead import scan_ahead

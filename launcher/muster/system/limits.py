@@ -12,14 +12,6 @@ from muster.system import files
 
 _open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-_ALWAYS = (resource.RLIMIT_NOFILE, resource.RLIMIT_STACK, resource.RLIMIT_CORE)
-# Sites keep these low on login hosts, where nobody is to compute. On a node they would kill the job; and a low
-# limit on locked memory breaks InfiniBand.
-_LOW_ON_LOGIN_HOSTS = (
-    *(resource.RLIMIT_MEMLOCK, resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA),
-    *(resource.RLIMIT_RSS, resource.RLIMIT_NPROC, resource.RLIMIT_FSIZE),
-)
-
 
 def open_files() -> tuple[int, int]:
     """The limit as the user had it, and as the ranks get it."""
@@ -35,16 +27,18 @@ class ShellSettings(NamedTuple):
     """For agents that ssh starts, which would otherwise have sshd's. srun carries the like by itself."""
 
     limits: dict[int, int]  # the soft ones
-    of_the_site: frozenset[int]  # those that the user has not set, and that lower no node's own
+    # Those that the user has not set lower no node's own. Sites keep them low on login hosts, where nobody is to
+    # compute; on a node they would kill the job, or keep InfiniBand from locking memory.
+    of_the_site: frozenset[int]
     umask: int
     niceness: int
 
     @classmethod
     def of_this_process(cls) -> "ShellSettings":
-        limits = {kind: resource.getrlimit(kind)[0] for kind in (*_ALWAYS, *_LOW_ON_LOGIN_HOSTS)}
+        limits = {kind: resource.getrlimit(kind)[0] for kind in range(resource.RLIMIT_RTTIME + 1)}
         limits[resource.RLIMIT_NOFILE] = _open_files[0]
         at_login = _limits_at_login()
-        of_the_site = frozenset(kind for kind in _LOW_ON_LOGIN_HOSTS if at_login.get(kind) == limits[kind])
+        of_the_site = frozenset(kind for kind in limits if at_login.get(kind) == limits[kind])
         # Reading it with os.umask would change it for a moment, under the feet of other threads.
         umask = files.read("/proc/self/status").partition("Umask:")[2].split()[:1]
         return cls(limits, of_the_site, int(umask[0], 8) if umask else 0o022, os.nice(0))

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     finally:
         is_unused = _remove(mark)
     if is_unused:
-        say(f"{command[0]} launched nothing that muster could see: no torchrun, deepspeed or accelerate launch ran")
+        say(f"nothing was launched: muster saw no torchrun, deepspeed or accelerate launch while {command[0]} ran")
     return code
 
 

@@ -40,7 +40,7 @@ Answer = dict[str, Any]  # see doors/ask_accelerate.py
 def make_parser() -> Parser:
     parser = Parser(
         "accelerate launch",
-        "Start a job from accelerate's arguments and config file; `accelerate launch --help` lists those.\n"
+        "Start a job from accelerate's arguments and config file; the real `accelerate launch --help` lists those.\n"
         "muster's own options may stand among them. Other commands of accelerate go to the real one.",
         "muster accelerate launch --config_file fsdp.yaml train.py --lr 3e-4",
         usage="muster accelerate launch [options] SCRIPT [ARGUMENTS...]",
