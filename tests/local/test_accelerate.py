@@ -28,7 +28,16 @@ deepspeed_config: {zero_stage: 2, gradient_clipping: 0.5}
 # docs/migrating.md lists these under Differences.
 OUR_OWN = (
     *("MUSTER_", "PWD", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "python", "PATH"),
-    *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CUDA_HOME", "TORCH_EXTENSIONS_DIR"),
+    *(
+        "C_INCLUDE_PATH",
+        "CPLUS_INCLUDE_PATH",
+        "LIBRARY_PATH",
+        "LD_LIBRARY_PATH",
+        "CUDNN_PATH",
+        "NCCL_HOME",
+        "CUDA_HOME",
+        "TORCH_EXTENSIONS_DIR",
+    ),
 )
 # torchrun lets the lines of ranks mix, unless each is one write.
 ONE_WRITE = f"print = lambda line: __import__('os').write(1, line.encode() + bytes([10])){REPORT}"
@@ -135,8 +144,15 @@ def test_a_launch_that_would_be_wrong_is_refused_without_a_traceback(desk, optio
 
 
 def test_what_muster_does_not_do_goes_to_the_real_accelerate(desk):
-    job = desk.run("accelerate", "launch", "--dry-run", "--tpu", "t.py")
-    assert job.out == f"{BIN}/accelerate launch --tpu t.py\n"
+    for line in ("--tpu t.py", "--use_fsdp --rdzv_backend etcd t.py"):
+        assert desk.run("accelerate", "launch", "--dry-run", *line.split()).out == f"{BIN}/accelerate launch {line}\n"
+
+
+def test_machines_that_are_started_by_hand_meet_and_restart_together(desk):
+    desk.write("t.py", "import os\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\nprint(os.environ['RANK'])")
+    line = "accelerate launch --multi_gpu --num_machines 2 --num_processes 2 --max_restarts 1 --main_process_ip 127.0.0.1 --main_process_port 19734"
+    jobs = [desk.start(*line.split(), "--machine_rank", rank, "t.py") for rank in (1, 0)]
+    assert [job.wait(0).out for job in jobs] == ["1\n", "0\n"]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class ShellSettings(NamedTuple):
 
     @classmethod
     def of_this_process(cls) -> "ShellSettings":
-        limits = {kind: resource.getrlimit(kind)[0] for kind in range(resource.RLIMIT_RTTIME + 1)}
+        limits = {kind: resource.getrlimit(kind)[0] for kind in range(resource.RLIMIT_RTPRIO + 1)}
         limits[resource.RLIMIT_NOFILE] = _open_files[0]
         at_login = _limits_at_login()
         of_the_site = frozenset(kind for kind in limits if at_login.get(kind) == limits[kind])

@@ -20,7 +20,7 @@ from muster.job import devices
 from muster.job.environment import WRAPPED
 from muster.job.spec import JobSpec, Kind
 from muster.system.bootstrap import python_calling
-from muster.words import counted, fate
+from muster.words import fate
 
 # accelerate has options of these names, or for these purposes.
 _THEIRS = (
@@ -68,11 +68,6 @@ def main(argv: list[str], caller: Caller = TYPED) -> int:
         if answer["kind"] != "options":
             break
         ours = answer["ours"]
-    if answer["kind"] == "beyond":
-        real = caller.real or [*real_command("accelerate", answer["what"]), "launch"]
-        flags = [word.partition("=")[0] for word in ours if word.startswith("--") and not word.startswith("--env")]
-        theirs = [word for word in argv if word not in {"--dry-run", "--json"}.intersection(ours)]
-        return hand_over("accelerate", answer["what"], [*real, *theirs], given, flags)
     if answer["kind"] == "plain":
         spec = _spec(given, caller, answer["command"], answer["program_kind"])
         return start_once(_with_answer(spec, answer), given, caller.on_finish)
@@ -81,12 +76,18 @@ def main(argv: list[str], caller: Caller = TYPED) -> int:
             f"{total} processes cannot be shared equally among {machines} machines, and accelerate would drop "
             f"{total % machines}. --num_processes is the total: give a multiple of {machines}."
         )
-    spec = (
-        _as_deepspeed(ours, answer, caller)
-        if answer["kind"] == "deepspeed"
-        else _as_torchrun(ours, answer, room, caller)
-    )
-    return start(_with_answer(spec, answer), given, caller.on_finish)
+    with_python = caller._replace(python=caller.python_for("accelerate"))
+    if answer["kind"] == "deepspeed":
+        return start(_with_answer(_as_deepspeed(ours, answer, with_python), answer), given, caller.on_finish)
+    if not (what := answer.get("what")):
+        _, theirs, command = torchrun_options.parse([*ours, *_torchrun_words(answer, room), "--", *answer["command"]])
+        if not (what := torchrun.beyond_us(theirs)):
+            return start(_with_answer(_as_torchrun(theirs, command, with_python), answer), given, caller.on_finish)
+    real = caller.real or [*real_command("accelerate", what), "launch"]
+    # accelerate has an --env of its own, for TPUs.
+    flags = [word.partition("=")[0] for word in ours if word.startswith("--") and not word.startswith("--env")]
+    rest = [word for word in argv if word not in {"--dry-run", "--json"}.intersection(ours)]
+    return hand_over("accelerate", what, [*real, *rest], given, flags)
 
 
 def _guess_ours(parser: Parser, argv: list[str]) -> list[str]:
@@ -133,57 +134,57 @@ def _ask(spec: JobSpec, argv: list[str], parser: Parser, **question: object) -> 
     return answer
 
 
-def _as_torchrun(ours: list[str], answer: Answer, room: Room | None, caller: Caller) -> JobSpec:
+def _torchrun_words(answer: Answer, room: Room | None) -> list[str]:
     """accelerate always fills in a place, an address and a port. Only those that are the user's word are kept."""
-    theirs, typed, config = dict(answer["options"]), answer["typed"], answer["config"]
-    said = {name: config[name] if value is None else value for name, value in typed.items()}
-    rank, host, port = said["machine_rank"], said["main_process_ip"], said["main_process_port"]
-    if room and said["num_processes"] in (None, -1):
+    theirs = dict(answer["options"])
+    if room and _said(answer, "num_processes") in (None, -1):
         theirs["nproc_per_node"] = None  # the nodes need not be alike
-    if room and room.needs_srun and not said["num_machines"]:
-        ours = ["--backend=slurm", *ours]
+    if room and room.needs_srun and not _said(answer, "num_machines"):
+        theirs["backend"] = "slurm"
     if answer["machines"] == 1:
-        theirs["master_port"] = port and theirs["master_port"]
-        theirs["nnodes"] = 1
-    else:
-        is_c10d = theirs.get("rdzv_backend") == "c10d"
-        if room and typed["machine_rank"] is None and (room.is_joined or not rank):
-            # A config file is shared by all nodes, and was written before these were granted.
-            rank, host = None, typed["main_process_ip"]
-        elif not host and not (host := room and room.first_host):
-            raise _missing(answer, "where the first one is", "--main_process_ip")
-        elif rank is None and not is_c10d:
-            raise _missing(answer, "which of them this is", "--machine_rank")
-        for name in ("rdzv_endpoint", "master_addr", "master_port"):
-            theirs[name] = None
-        theirs["node_rank"] = rank
-        if is_c10d and host:
-            theirs["rdzv_endpoint"] = f"{host}:{port or 29500}"
-            # A file's rank only orders the nodes, which torch would not do.
-            theirs["node_rank"] = typed["machine_rank"]
-        elif theirs.get("rdzv_backend") in ("static", "c10d"):
-            theirs |= {"rdzv_backend": "static", "master_addr": host, "master_port": port or None}
-        else:  # for the real torchrun
-            theirs["rdzv_endpoint"] = answer["options"].get("rdzv_endpoint")
-    words = [
+        theirs |= {"nnodes": 1, "master_port": theirs["master_port"] if _said(answer, "main_process_port") else None}
+    elif theirs["rdzv_backend"] in ("static", "c10d"):
+        theirs |= dict.fromkeys(("rdzv_endpoint", "master_addr", "master_port")) | _rendezvous(answer, room)
+    return [
         f"--{name}" if value is True else f"--{name}={value}"
         for name, value in theirs.items()
         if value is not None and value is not False
     ]
-    parser, given, command = torchrun_options.parse([*ours, *words, "--", *answer["command"]])
-    if what := torchrun.beyond_us(given):
-        os.environ.update(answer["variables"])
-        raise SystemExit(parser.hand_over(given, what))
-    spec = torchrun.make_spec(given, command, caller._replace(python=caller.python_for("accelerate")), ranks=None)
-    if not given.standalone:  # ranks see the name that torchrun gives a job with a port
-        spec = replace(spec, rendezvous=replace(spec.rendezvous, rdzv_id=given.rdzv_id or "none"))
-    return spec
 
 
-def _missing(answer: Answer, what: str, option: str) -> MusterError:
-    machines = counted(answer["machines"], "machine")
+def _rendezvous(answer: Answer, room: Room | None) -> dict[str, object]:
+    typed, is_c10d = answer["typed"], answer["options"]["rdzv_backend"] == "c10d"
+    rank, host, port = (_said(answer, name) for name in ("machine_rank", "main_process_ip", "main_process_port"))
+    if room and typed["machine_rank"] is None and (room.is_joined or not rank):
+        # A config file is shared by all nodes, and was written before these were granted.
+        rank, host = None, typed["main_process_ip"]
+    elif room and room.is_joined:
+        host = host or room.first_host
+    elif not host:
+        raise _missing("where the first one is", "--main_process_ip")
+    elif rank is None and not is_c10d:
+        raise _missing("which of them this is", "--machine_rank")
+    if is_c10d and host:
+        return {"rdzv_endpoint": f"{host}:{port or 29500}", "node_rank": typed["machine_rank"]}
+    return {"rdzv_backend": "static", "node_rank": rank, "master_addr": host, "master_port": port or None}
+
+
+def _said(answer: Answer, name: str) -> Any:
+    """On the command line, or else in the config file."""
+    return answer["config"][name] if answer["typed"][name] is None else answer["typed"][name]
+
+
+def _as_torchrun(given: argparse.Namespace, command: list[str], caller: Caller) -> JobSpec:
+    spec = torchrun.make_spec(given, command, caller, ranks=None)
+    if given.standalone:
+        return spec
+    # Ranks see the id that torchrun gives a job with a port, even where muster chooses the port.
+    return replace(spec, rendezvous=replace(spec.rendezvous, rdzv_id=given.rdzv_id or "none"))
+
+
+def _missing(what: str, option: str) -> MusterError:
     return MusterError(
-        f"the job has {machines}, but nothing says {what}. Give {option}; "
+        f"the job has several machines, but nothing says {what}. Give {option}; "
         "or let muster start them all, with --hosts or in a Slurm allocation."
     )
 
@@ -193,12 +194,12 @@ def _as_deepspeed(ours: list[str], answer: Answer, caller: Caller) -> JobSpec:
 
     argv = answer["command"]
     if argv[:2] == ["--hostfile", "None"]:
-        raise _missing({"machines": 2} | answer, "which they are", "--deepspeed_hostfile")
+        raise _missing("which they are", "--deepspeed_hostfile")
     os.environ.update(answer["variables"])  # so that they win over .deepspeed_env
     _, given, command = deepspeed.parse([*ours, *argv])
-    if answer["typed"]["main_process_port"] is None and answer["config"]["main_process_port"] is None:
+    if not (_said(answer, "main_process_port") or given.no_ssh):
         given.master_port = None
-    spec = deepspeed.make_spec(given, command, caller._replace(python=caller.python_for("accelerate")), _STALE)
+    spec = deepspeed.make_spec(given, command, caller, _STALE)
     shell = {name: value for name, value in os.environ.items() if not re.fullmatch(_OF_THIS_HOST, name)}
     return _with_variables(spec, shell)
 
