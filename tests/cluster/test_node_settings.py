@@ -8,7 +8,7 @@ print(*(r.getrlimit(kind)[0] for kind in (r.RLIMIT_NOFILE, r.RLIMIT_STACK, r.RLI
 """
 
 
-@pytest.mark.parametrize("backend", ["ssh", "pdsh"])
+@pytest.mark.parametrize("backend", ["ssh", pytest.param("pdsh", marks=pytest.mark.slow)])
 def test_what_the_shell_has_set_reaches_every_rank(desk, cluster, backend):
     desk.write("t.py", SETTINGS)
     line = f"ulimit -Sn 777; ulimit -Ss 65536; ulimit -Sc 8; ulimit -t 5000; umask 027; nice -n 3 muster python -O --backend {backend} --hosts node1,node2 t.py"

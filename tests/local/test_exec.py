@@ -129,6 +129,7 @@ def test_a_job_ends_with_the_program_that_launched_it_in_process(desk, number):
     until(lambda: not desk.processes())
 
 
+@pytest.mark.slow
 def test_the_wheels_hook_survives_a_script_that_sets_both_paths(desk):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", desk.folder], cwd=ROOT, check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := desk.folder / "venv"], check=True)

@@ -52,6 +52,7 @@ def test_any_words_are_read_or_refused(words):
     [
         ("python3 -uO -Werror -X utf8 --nproc-per-node 2 t.py -u", [f"{rank} False ['error'] {{'utf8': True}} ['-u']" for rank in "01"]),
         ("python -O --cold -um t", ["0 False [] {} []"]),
+        ("python -X importtime t.py", ["0 True [] {'importtime': True} []"]),
         ("python -OS t.py", ["0 False [] {} []"]),
         ("python -O -m torch.distributed.run --nproc-per-node 2 t.py a", [f"{rank} False [] {{}} ['a']" for rank in "01"]),
         ("python -m torch.distributed.launch --nproc_per_node=2 t.py a", [f"{rank} True [] {{}} ['--local-rank={rank}', 'a']" for rank in "01"]),

@@ -90,6 +90,6 @@ def test_the_launchers_of_slurm_and_mpi_become_backends_and_pass_no_local_rank(
     tmp_path, monkeypatch, launcher, backend, flavour
 ):
     (tmp_path / "hosts").write_text("node1 slots=2\nnode2 slots=2\n")
-    monkeypatch.setattr(deepspeed, "start", lambda spec, _: spec)
+    monkeypatch.setattr(deepspeed, "start", lambda spec, *_: spec)
     spec = deepspeed.main(["-H", str(tmp_path / "hosts"), "--launcher", launcher, "x.py"])
     assert (spec.resources.backend, spec.launcher.mpi_flavour, spec.dialect.local_rank_flag) == (backend, flavour, None)

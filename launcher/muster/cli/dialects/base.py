@@ -22,8 +22,10 @@ from muster.system import files
 if TYPE_CHECKING:
     from muster.session.run import OnFinish
 
-# A fork server cannot stand in for an interpreter with one of these, or would keep what they print to itself.
-_FOR_EACH_PROCESS = ("-i", "-I", "-S", "-v", "-x", "-Ximporttime", "-Xperf", "-Xpresite")
+# Python's flags that change how it starts a script, which muster would otherwise do in its place.
+_FOR_PYTHON_ALONE = {"-i", "-I", "-S", "-x"}
+# And those that are to show what each process does, from its start.
+_FOR_A_COLD_START = ("-v", "-Ximporttime", "-Xperf", "-Xpresite")
 
 # The flags, the value's name (none for a switch), how to read it, and the help.
 DialectOption = tuple[str, str, Callable[[str], Any] | None, str]
@@ -44,11 +46,12 @@ class Caller(NamedTuple):
         if not self.flags:
             return spec
         program = replace(spec.program, flags=self.flags)
-        is_plain = any(flag.startswith(_FOR_EACH_PROCESS) for flag in self.flags)
-        return replace(spec, program=as_program(program) if is_plain else program)
+        if any(flag.startswith(_FOR_A_COLD_START) for flag in self.flags):
+            spec = replace(spec, warm_start=replace(spec.warm_start, cold=True))
+        return replace(spec, program=as_program(program) if _FOR_PYTHON_ALONE.intersection(self.flags) else program)
 
 
-TYPED = Caller()  # the launcher's own name was
+TYPED = Caller()  # where the user has typed the launcher's own name
 
 
 def as_program(program: Program) -> Program:
