@@ -11,6 +11,7 @@ from pathlib import Path
 
 import chart
 import psutil
+from front_doors import accelerate
 from measure import ROOT, Bench, family
 from supervision import edit_loop, floor, inside, spare, sweep
 from swarm import free_port, swarm
@@ -208,6 +209,7 @@ SUITES = {
     f.__name__: f
     for f in (
         first_step,
+        accelerate,
         start,
         restart,
         memory,

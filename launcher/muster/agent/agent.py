@@ -143,7 +143,8 @@ class Agent:
         elif checking and (fault := await checking):
             self._send(m.NotPrepared(fault))
         else:
-            self._send(m.Prepared(self.spans, has_checks=bool(checking)))
+            torch = self.node.fork_server.torch if self.node else ""
+            self._send(m.Prepared(self.spans, has_checks=bool(checking), torch=torch))
 
     async def _import_and_build(self, node: Node) -> MusterError | None:
         async def preload() -> None:

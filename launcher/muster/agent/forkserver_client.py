@@ -34,7 +34,10 @@ class ForkServerClient:
         denylist: PreloadDenylist,
         on_event: Callable[[wire.Event], None],
         say: Callable[[str], None],
+        flags: Sequence[str] = (),
     ) -> None:
+        self.interpreter = [python, *flags, "-S", "-u"]
+        self.torch = ""  # its version
         self.python, self.command, self.environ, self.config = python, command, environ, config
         self.denylist, self.on_event, self.say = denylist, on_event, say
         self.loop = asyncio.get_running_loop()
@@ -93,7 +96,7 @@ class ForkServerClient:
         try:
             with theirs:
                 self.process = subprocess.Popen(
-                    [self.python, "-S", "-u", BOOT, "server", str(theirs.fileno()), str(os.getpid()), *self.command],
+                    [*self.interpreter, BOOT, "server", str(theirs.fileno()), str(os.getpid()), *self.command],
                     env=self.environ,
                     stdin=subprocess.DEVNULL,
                     stdout=self.output,
@@ -138,8 +141,8 @@ class ForkServerClient:
         if not isinstance(message, wire.Inspected):
             debug.log("from the fork server", message)
         match message:
-            case wire.Scanned(imports, sources):
-                self.sources = sources
+            case wire.Scanned(imports, sources, torch):
+                self.sources, self.torch = sources, torch
                 if not self.imports.done():
                     self.imports.set_result(frozenset(imports))
             case wire.Ready(preloaded, note, files):

@@ -80,7 +80,7 @@ class Node:
             cpus=setup.bindings[0].cpus,
         )
         self.fork_server = ForkServerClient(
-            setup.python, program.command, environ, config, denylist_of(spec), on_event, say
+            setup.python, program.command, environ, config, denylist_of(spec), on_event, say, program.flags
         )
         self.gpus = devices.granted(setup.environ)[1][: len(setup.bindings)]  # by local rank
         # Of several agents on a node, one check is enough.

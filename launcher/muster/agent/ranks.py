@@ -29,7 +29,7 @@ from muster.protocol.endings import Failure, FailureKind, Stack
 from muster.protocol.results import RESULT, result_frame
 from muster.protocol.timeouts import UNKILLABLE
 from muster.schedulers import slurm
-from muster.system.limits import OPEN_FILES
+from muster.system.limits import open_files
 from muster.system.pipes import Valve, path_of
 from muster.words import exit_status, fate
 
@@ -184,7 +184,7 @@ class Ranks:
         argv = variables.rank_command(spec, local_rank)
         if wrapper := spec.ranks.wrapper_of(rank):
             process.wrapped = argv[0] if spec.program.kind == "program" else BOOT
-        order = wire.Spawn(slot, argv, self.node.late_variables | own, binding.cpus, OPEN_FILES, litter, wrapper)
+        order = wire.Spawn(slot, argv, self.node.late_variables | own, binding.cpus, open_files(), litter, wrapper)
         fds = [self._open_stdin(rank), *(output.rank_end for output in outputs)]
         self.fork_server.send(order, fds=[*fds, process.stack_file])
         for fd in fds:

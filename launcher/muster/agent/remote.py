@@ -114,6 +114,8 @@ def main(node: str) -> int:
     except MusterError as error:
         print(error, file=sys.stderr)
         return error.code
+    if launch.driven and launch.driven.shell:
+        launch.driven.shell.apply()
     node_rank = int(node if node.isdigit() else os.environ[node])
 
     async def run() -> int:

@@ -175,9 +175,11 @@ def _relay(pipe: IO[bytes], stream: IO[str]) -> None:
 def _serve(fd: str, caller: str) -> None:
     """The other side: reads the job from the file, runs it, and leaves the result in its place."""
     tree.die_with(int(caller))
+    from muster.cli.start import leave_exec
     from muster.session.resolve import resolve
     from muster.session.run import run_job
 
+    leave_exec()
     with open(int(fd), "r+b") as file:
         try:
             launch = replace(resolve(pickle.load(file), os.environ), reason=None)

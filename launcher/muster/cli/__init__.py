@@ -15,6 +15,9 @@ COMMANDS = {
     "run": "start a job here, over ssh or pdsh, or on Slurm, MPI or Ray",
     "torchrun": "the same, with torchrun's arguments",
     "deepspeed": "the same, with deepspeed's arguments",
+    "accelerate": "the same, with the arguments of accelerate launch",
+    "python": "the same, with Python's arguments, as in -m torch.distributed.run",
+    "exec": "run a program or a shell script, and take over each launch that it makes",
     "submit": "queue a job on Slurm or Ray",
     "ps": "list jobs",
     "show": "show a job's plan, timings and root cause",
@@ -27,13 +30,14 @@ COMMANDS = {
     "prebuild": "build JIT extensions without a job",
     "env": "print the build environment, or run a command in it",
     "clean": "prune caches, and remove what dead jobs left",
-    "shims": "write torchrun and deepspeed commands that call muster",
+    "shims": "write torchrun, deepspeed and accelerate commands that call muster",
     "completion": "print a shell completion script",
 }
 
 
 def main(*argv: str) -> int:
     command, *rest = argv or sys.argv[1:] or ["--help"]
+    command = "python" if command == "python3" else command
     try:
         if command in ("-h", "--help", "help"):
             print(_help())
@@ -50,7 +54,7 @@ def main(*argv: str) -> int:
         return code
     except MusterError as error:
         say(str(error))
-        if command in ("run", "torchrun", "deepspeed"):
+        if command in ("run", "torchrun", "deepspeed", "accelerate", "python"):
             from muster.schedulers.platforms import report_failure
 
             report_failure(str(error))
@@ -77,6 +81,7 @@ def _run(command: str, argv: list[str]) -> int:
 
 def entry_point(command: str) -> Callable[[list[str]], int]:
     """Only the command that was named is imported."""
+    main: Callable[[list[str]], int]
     match command:
         case "run":
             from muster.cli.commands.run import main
@@ -84,6 +89,12 @@ def entry_point(command: str) -> Callable[[list[str]], int]:
             from muster.cli.dialects.torchrun import main
         case "deepspeed":
             from muster.cli.dialects.deepspeed import main
+        case "accelerate":
+            from muster.cli.dialects.accelerate import main
+        case "python":
+            from muster.cli.dialects.python import main
+        case "exec":
+            from muster.cli.commands.exec import main
         case "submit":
             from muster.cli.commands.submit import main
         case "ps":

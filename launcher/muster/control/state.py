@@ -35,6 +35,7 @@ from muster.control.judge import Judge
 from muster.control.relay import Relayed, relay
 from muster.control.restarts import Decision
 from muster.control.roster import LEADER, Roster
+from muster.control.versions import differences
 from muster.errors import MusterError
 from muster.job import sweep
 from muster.job.launch import Launch
@@ -132,6 +133,7 @@ class JobState:
         self.suspended: set[int] = set()
         self.paused_at: float | None = None
         self.silence_reported = False
+        self.torch_differences: str | None = None  # as last said
         self.outcome: Outcome | None = None
         self.timers: Timers[Timer] = Timers({Timer.STILL_PREPARING: now + _SLOW})
         self._outbox: Outbox = []
@@ -331,6 +333,10 @@ class JobState:
             loopback, port = self._claim_store()
         except MusterError as error:
             return self._finish(Outcome.of_error(error, members[LEADER].host))
+        torches = [(members[each].host, self.roster.prepared[each].torch) for each in placements]
+        if (text := differences(torches)) and text != self.torch_differences:
+            self._warn(text)
+        self.torch_differences = text
         self._enter(Phase.RUN)
         self.number += 1
         self.have_run.update(placements)

@@ -71,14 +71,15 @@ class Server:
         signal.pthread_sigmask(signal.SIG_SETMASK, config.signals)
         tree.adopt_orphans()
         if config.kind == "program":
-            wire.send(self.link, wire.Scanned([], {}))
+            wire.send(self.link, wire.Scanned([], {}, ""))
             wire.send(self.link, wire.Ready([], "", {}))
             return
         from .scan import Scan
+        from .versions import torch_version
 
         path = first_path_entry(config.kind, config.target) + sys.path
         scan = Scan(path, config.denied).read(config.kind, config.target, config.preload)
-        wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files))
+        wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files, torch_version(scan.path)))
         config.checks_mpi &= scan.uses_mpi or config.task_per_rank
         if config.cold:
             ready = wire.Ready([], "", {})

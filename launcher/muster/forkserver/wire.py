@@ -106,6 +106,7 @@ Order = Configure | Spawn | Signal | Stop | Kill | Lease
 class Scanned:
     imports: list[str]
     sources: dict[str, int]  # the user's files, with their times of change
+    torch: str  # its version, if that is known
 
 
 @message

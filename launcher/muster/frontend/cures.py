@@ -41,10 +41,17 @@ _BY_TEXT = {
     r"connectFullMesh|[Gg]loo.*(?:Connection refused|Unable to find address|No route to host)": (
         "Gloo could not connect the ranks: name a network that all nodes share with --interface."
     ),
+    r"(?s)ProcessRaisedException.*(?:EADDRINUSE|[Aa]ddress already in use)": (
+        "The script starts its own ranks, and another copy of it has the port: "
+        "run it once, with `muster python SCRIPT` or --nproc-per-node 1."
+    ),
     r"EADDRINUSE|[Aa]ddress already in use": (
         "The port is taken: let muster choose one, and have the script keep the MASTER_PORT that it is given."
     ),
-    r"(?:unrecognized arguments|not used by the HfArgumentParser|[Nn]o such option):.*--local[-_]rank": (
+    r"(?:unrecognized arguments|not used by the HfArgumentParser|[Nn]o such option):.*--local-rank": (
+        "The script does not take --local-rank: add --use-env before it, and read LOCAL_RANK instead."
+    ),
+    r"(?:unrecognized arguments|not used by the HfArgumentParser|[Nn]o such option):.*--local_rank": (
         "The script does not take --local_rank: add --no_local_rank before it, and read LOCAL_RANK instead."
     ),
     r"Ninja is required|Unable to JIT load .* ninja|No such file or directory: 'ninja'": (
@@ -60,6 +67,10 @@ _BY_TEXT = {
     r"error occurred in MPI_Init|Fatal error in \w*_Init": (
         "MPI could not start: use its own mpirun, or srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH. "
         "`muster run` alone picks the right one."
+    ),
+    r"Too many open files(?! in system)|received 0 items of ancdata": (
+        "The rank ran out of file descriptors: type `ulimit -n $(ulimit -Hn)` before muster. "
+        "If that is not enough, close what the script leaks, or have the nodes' hard limit raised."
     ),
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing": (
         "A disk is full: check the output folder, /tmp and /dev/shm on that host with `df -h`."

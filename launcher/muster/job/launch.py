@@ -12,6 +12,7 @@ from muster.job.hosts import Host
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
 from muster.system.dataclass import dataclass
+from muster.system.limits import ShellSettings
 from muster.words import counted
 
 JOIN_TIMEOUT = 60.0  # where muster starts the nodes
@@ -89,6 +90,7 @@ class Driven:
     own_python: bool = False  # the agent's interpreter is the job's, wherever it is on that node
     exits_with_code: bool = False  # for the scheduler's accounts; ssh and mpirun would only complain
     replaces_nodes: bool = False  # after the loss of a node, the backend can start all agents again
+    shell: ShellSettings | None = None  # the driver's limits and umask, where the launcher does not carry them
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Program:
     cwd: str = field(default_factory=_working_folder)
     call: bytes = b""  # for muster.launch: the pickled function and its arguments
     call_name: str = ""  # and which function that is
+    flags: Sequence[str] = ()  # Python's own, such as -O
 
     @property
     def target(self) -> str:
@@ -65,8 +66,8 @@ class Program:
     @property
     def python_command(self) -> list[str]:
         """What each rank behaves as."""
-        python = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "program": []}
-        return [*python[self.kind], *self.command]
+        python = [self.python, *self.flags, "-u"]
+        return [*{"script": python, "module": [*python, "-m"], "program": []}[self.kind], *self.command]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Join:
 class Prepared:
     spans: dict[str, list[float]]  # when each stage began and ended, in seconds from the agent's start
     has_checks: bool = False  # whether Check has anything to do there
+    torch: str = ""  # its version there, if that is known
 
 
 @dataclass

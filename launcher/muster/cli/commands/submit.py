@@ -10,7 +10,7 @@ from muster.agent.node_setup import check_script
 from muster.backends.queue import Queue
 from muster.backends.slurm import sbatch_options
 from muster.cli.commands import run
-from muster.cli.start import muster_command
+from muster.cli.start import leave_exec, muster_command
 from muster.errors import MusterError
 
 # These have done their work when the job is queued. The values of --env go by another way.
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
     ours = [group for group in groups if parser.action(group[0].partition("=")[0])]
     foreign = [group for group in groups if group not in ours]
     given = parser.parse_args([word for group in ours for word in group])
+    leave_exec()
     spec = run.make_spec(given, command)
     moves = (
         spec.environment.setup
