@@ -6,7 +6,7 @@ import pty
 import signal
 
 import pytest
-from harness import until
+from harness import Batch, until
 
 PLACE = """
 import json, os, socket, time
@@ -117,3 +117,22 @@ def test_a_rank_on_another_host_is_seen_signalled_and_debugged(desk, cluster):
     os.write(ours, b"p rank * 111\nc\n")
     assert "222" in job.wait(0).out and job.out.count("signals 1") == 3
     os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize("line", ["muster run", "srun --no-kill muster run --nnodes 2"])
+def test_in_an_allocation_the_last_node_stands_by(desk, slurm_cluster, line):
+    job = Batch(desk, slurm_cluster["node1"], "-N3", f"{line} --spares 1 {desk.write('s.py', PLACE)}").wait_for(
+        "RANK", 2
+    )
+    mark = "muster run" if line.startswith("srun") else ".remote"
+    (agent,) = (each for each in desk.processes(mark) if slurm_cluster["node2"].holds(each))
+    agent.kill()
+    job.wait_for("RANK", 4)
+    desk.write("done", "")
+    assert places(job.wait()) == [("0", "node1"), ("0", "node1"), ("1", "node2"), ("1", "node3")]
+    assert "--exclude=node2" in job.log and (line.startswith("srun") or job.fact("JobState") == "COMPLETED")
+
+
+@pytest.mark.parametrize("options", ["--spares 1", "--hosts a,b --spares 2", "--hosts a,b --nnodes 2 --spares 1"])
+def test_a_job_with_too_few_nodes_for_its_spares_is_refused(desk, options):
+    assert "--spares" in desk.run("run", "--dry-run", *options.split(), desk.write("s.py", ""), code=2).verdict

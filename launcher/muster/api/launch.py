@@ -67,7 +67,7 @@ def launch(
     """
     options |= {"nproc_per_node": nproc_per_node, "hosts": hosts, "backend": backend}
     for name in options:
-        if name.replace("_", "-") not in OPTIONS:
+        if name.replace("_", "-") not in OPTIONS or name in ("each", "watch"):
             advice = did_you_mean(name, (known.replace("-", "_") for known in OPTIONS))
             raise MusterError(f"launch has no option {name}. {advice or 'It takes those of `muster run`.'}")
     options.setdefault("name", getattr(fn, "__name__", "launch").strip("<>"))

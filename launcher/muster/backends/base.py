@@ -111,8 +111,9 @@ def take(spec: JobSpec, hosts: Sequence[Host], source: str) -> Sequence[Host]:
     least, most = spec.resources.all_nodes or (len(hosts), len(hosts))
     if least > len(hosts):
         names = fold(host.name for host in hosts)
-        asks = "--nnodes and --spares ask" if spec.resources.spares else "--nnodes asks"
-        raise MusterError(f"{asks} for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer.")
+        raise MusterError(
+            f"{spec.resources.size_options} asks for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer."
+        )
     return hosts[:most]
 
 

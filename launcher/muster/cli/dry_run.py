@@ -10,6 +10,7 @@ from muster.agent.node_setup import prepare_node
 from muster.agent.scan_ahead import scan_ahead
 from muster.errors import MusterError, say
 from muster.forkserver.startup import injected_tool
+from muster.job import sweep
 from muster.job.launch import Launch
 from muster.job.spec import JobSpec
 from muster.session.resolve import resolve
@@ -28,6 +29,7 @@ def show(spec: JobSpec, as_json: bool) -> int:
         "backend": launch.backend,
         "reason": launch.reason or "",
         "command": spec.program.python_command,
+        "runs": [launch.for_run(index).spec.name for index in range(sweep.count(spec))] if spec.runs.each else [],
         "cwd": spec.program.cwd,
         "nodes": _nodes(launch),
         "commands": backends.named(launch.backend)(launch, os.environ).describe() if launch.driven else [],
@@ -53,6 +55,8 @@ def _nodes(launch: Launch) -> list[dict[str, Any]]:
         ranks = None if first is None or slots is None else list(range(first, first + slots))
         nodes.append({"host": host, "slots": slots, "ranks": ranks})
         first = ranks[-1] + 1 if ranks else None
+    for node in nodes[launch.rendezvous.nnodes.max - launch.rendezvous.spares :]:
+        node |= {"ranks": [], "spare": True}
     return nodes
 
 
@@ -73,6 +77,8 @@ def _warm_start(launch: Launch) -> dict[str, list[str]]:
 
 def _text(plan: dict[str, Any]) -> str:
     def share(node: dict[str, Any]) -> str:
+        if node.get("spare"):
+            return "a spare"
         if node["ranks"]:
             return numbered("rank", node["ranks"])
         return f"{node['slots']} ranks" if node["slots"] else "ranks are counted there"
@@ -80,6 +86,7 @@ def _text(plan: dict[str, Any]) -> str:
     rows = {
         "backend": [f"{plan['backend']} ({plan['reason']})" if plan["reason"] else plan["backend"]],
         "each rank": [shlex.join(plan["command"]), f"in {plan['cwd']}"],
+        "runs": plan["runs"],
         "nodes": [f"{node['host']}: {share(node)}" for node in plan["nodes"]],
         "preload": [", ".join(plan["preload"]) or "nothing"],
         "not more": plan["not_preloaded"],

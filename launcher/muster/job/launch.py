@@ -47,7 +47,7 @@ class Rendezvous:
         least, most = self.nnodes
         if spares >= most:
             raise MusterError(
-                f"--spares is {spares}, so none of {counted(most, 'node')} is left to train on. Name more."
+                f"--spares is {spares}, but the job has {counted(most, 'node')}, so none would train. Name more."
             )
         return replace(self, nnodes=NodeRange(min(least, most - spares), most), spares=spares)
 

@@ -87,14 +87,19 @@ class Resources:
     backend: str = "auto"
     hosts: Sequence[Host] = ()
     nnodes: NodeRange | None = None  # None is every node that is granted
-    spares: int = 0  # nodes that stand by, on top of `nnodes`
     nproc_per_node: int | str | None = None  # a count, or gpu, xpu, cpu or auto
     cpus_per_node: int | None = None
+    spares: int = 0  # nodes that stand by, on top of `nnodes`
 
     @property
     def all_nodes(self) -> NodeRange | None:
         """With the spares."""
         return self.nnodes and NodeRange(self.nnodes.min + self.spares, self.nnodes.max + self.spares)
+
+    @property
+    def size_options(self) -> str:
+        """What a message calls `all_nodes`."""
+        return "--nnodes with --spares" if self.spares else "--nnodes"
 
     @property
     def names_a_backend(self) -> bool:

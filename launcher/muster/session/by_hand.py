@@ -31,7 +31,7 @@ def on_platform(launch: Launch, name: str, place: Place, environ: Mapping[str, s
     """The platform starts each node as the user would by hand. None, if it is no job of several nodes."""
     spec, asked = launch.spec, launch.spec.rendezvous
     nnodes = spec.resources.nnodes or place.nnodes
-    if not nnodes or nnodes.max == 1:
+    if not nnodes or nnodes.max + spec.resources.spares == 1:
         return None
     if place.rdzv_endpoint and asked.node_rank is None and not asked.master_addr:
         host, _, port = place.rdzv_endpoint.rpartition(":")

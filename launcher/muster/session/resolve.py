@@ -35,8 +35,18 @@ def resolve(spec: JobSpec, environ: Mapping[str, str]) -> Launch:
         debug=debug.is_asked_for(environ),
     )
     launch = _warn_of_own_ranks(_choose(launch, environ), environ)
-    if launch.task_per_rank and spec.supervision.max_restarts:
-        raise MusterError("an MPI task can start MPI only once, so it cannot restart. Leave out --max-restarts.")
+    again = {
+        "--max-restarts": spec.supervision.max_restarts,
+        "--spares": spec.resources.spares,
+        "--each": spec.runs.each,
+        "--watch": spec.runs.watch,
+    }
+    if launch.task_per_rank and (option := next(filter(again.get, again), None)):
+        raise MusterError(f"an MPI task can start MPI only once, so it cannot restart. Leave out {option}.")
+    if spec.resources.spares and not launch.rendezvous.spares:  # srun or mpirun has started the nodes, if any has
+        if launch.local_task:
+            raise MusterError("--spares takes one task on each node, and here each task is a rank. Start fewer.")
+        return replace(launch, rendezvous=launch.rendezvous.with_spares(spec.resources.spares))
     return launch
 
 
@@ -71,7 +81,7 @@ def _choose(launch: Launch, environ: Mapping[str, str]) -> Launch:
     if task and task.world_size != 1:
         if tasks.make_up_the_job(spec, task):
             return tasks.resolve(replace(launch, task_per_rank=wants_task_per_rank(spec, environ)), task, environ)
-        if task.rank == 0 and spec.resources.nnodes == ONE_NODE:
+        if task.rank == 0 and spec.resources.all_nodes == ONE_NODE:
             launch = launch.with_warning(
                 "--nnodes is 1, so each task runs a job of its own. For one job, give the number of nodes."
             )
@@ -92,14 +102,14 @@ def _platform(spec: JobSpec, environ: Mapping[str, str], only_certain: bool) -> 
     try:
         return platforms.find(environ, only_certain)
     except MusterError:
-        if spec.resources.nnodes == ONE_NODE:  # then nothing depends on what it says
+        if spec.resources.all_nodes == ONE_NODE:  # then nothing depends on what it says
             return None
         raise
 
 
 def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -> Launch:
     spec, asked, hosts = launch.spec, launch.spec.rendezvous, launch.spec.resources.hosts
-    most, takes_every_node = (spec.resources.nnodes or ONE_NODE).max, spec.dialect.takes_every_node
+    most, takes_every_node = (spec.resources.all_nodes or ONE_NODE).max, spec.dialect.takes_every_node
     # torchrun's or deepspeed's command for one node stays on it. So does a command that a rank of ours has started.
     spreads, in_rank = takes_every_node or most > 1, bool(schedulers.enclosing_job(environ))
     slurm_nodes = {host.name for host in slurm.hosts(environ)}
@@ -109,7 +119,9 @@ def _choose_unasked(launch: Launch, environ: Mapping[str, str], in_task: bool) -
         return _alone_in_allocation(launch) if may_srun and asked.node_rank == 0 and most > 1 else launch
     if may_srun and not (asked.rdzv_endpoint and takes_every_node) and not spec.ray.address:
         # Without srun, as in a container, a job that is to use this node alone needs none.
-        is_on_its_node = bool(slurm.node_name(environ)) and (len(slurm_nodes) == 1 or spec.resources.nnodes == ONE_NODE)
+        is_on_its_node = bool(slurm.node_name(environ)) and (
+            len(slurm_nodes) == 1 or spec.resources.all_nodes == ONE_NODE
+        )
         can_do_without = is_on_its_node or bool(hosts) or bool(asked.rdzv_endpoint)
         if slurm_nodes.issuperset(host.name for host in hosts) and (which("srun", environ) or not can_do_without):
             return _driven(launch, environ, "slurm", f"this is Slurm job {slurm.job_id(environ)}")
@@ -140,14 +152,14 @@ def _alone_in_allocation(launch: Launch) -> Launch:
 
 def _on_this_host(launch: Launch, environ: Mapping[str, str]) -> Launch:
     spec, asked = launch.spec, launch.spec.rendezvous
-    least, is_auto = (spec.resources.nnodes or ONE_NODE).min, spec.resources.backend == "auto"
+    least, is_auto = (spec.resources.all_nodes or ONE_NODE).min, spec.resources.backend == "auto"
     if asked.node_rank is not None or asked.rdzv_endpoint or (least > 1 and is_auto and spec.dialect.waits_as_node_0):
         return by_hand.resolve(launch, asked, spec.resources.nnodes, environ)
     if spec.resources.hosts and not _names_only_this_host(spec):
         raise MusterError("the local backend runs on this host only. Leave out the hosts, or the backend.")
     if least > 1:
         raise MusterError(
-            f"--nnodes is {least}, but only this host is known. Give --hosts or --hostfile, "
+            f"{spec.resources.size_options} is {least}, but only this host is known. Give --hosts or --hostfile, "
             "or start muster on each node with --node-rank and --master-addr."
         )
     if spec.program.call and spec.environment.wrapper:  # a command would start itself again in there

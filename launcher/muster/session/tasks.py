@@ -35,7 +35,7 @@ for _ in range(600):
 
 def make_up_the_job(spec: JobSpec, task: Task) -> bool:
     """Whether the tasks are one job. If the user has laid it out otherwise, their word wins."""
-    asked, nnodes = spec.rendezvous, spec.resources.nnodes
+    asked, nnodes = spec.rendezvous, spec.resources.all_nodes
     are_ranks_of_one_node = task.shares_node and task.local_world_size == task.world_size
     if nnodes == ONE_NODE and not (are_ranks_of_one_node and spec.dialect.takes_every_node):
         return False
@@ -47,10 +47,12 @@ def make_up_the_job(spec: JobSpec, task: Task) -> bool:
 
 def resolve(launch: Launch, task: Task, environ: Mapping[str, str]) -> Launch:
     """Under Hydra, or where only mpi4py can find rank 0, this talks to the other tasks."""
-    spec, asked, nnodes = launch.spec, launch.spec.rendezvous, launch.spec.resources.nnodes
+    spec, asked, nnodes = launch.spec, launch.spec.rendezvous, launch.spec.resources.all_nodes
     size = task.world_size or task.local_world_size * _count_nodes(spec, environ)
     if task.nodes and nnodes and not nnodes.min <= len(task.nodes) <= nnodes.max:
-        raise MusterError(f"--nnodes is {nnodes.max}, but srun has started {len(task.nodes)}. Make them agree.")
+        raise MusterError(
+            f"{spec.resources.size_options} is {nnodes.max}, but srun has started {len(task.nodes)}. Make them agree."
+        )
     is_rank = task.shares_node or (launch.task_per_rank and spec.resources.nproc_per_node in (None, 1))
     if launch.task_per_rank and not is_rank:
         raise MusterError(
@@ -102,7 +104,7 @@ def check_gpus(spec: JobSpec, task: Task, environ: Mapping[str, str]) -> None:
 
 
 def _count_nodes(spec: JobSpec, environ: Mapping[str, str]) -> int:
-    nnodes = spec.resources.nnodes
+    nnodes = spec.resources.all_nodes
     if count := nnodes.max if nnodes else len(schedulers.granted_hosts(environ)[0]):
         return count
     raise MusterError("this launcher does not say how many tasks it has started. Give --nnodes.")
