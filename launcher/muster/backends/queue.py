@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from muster.schedulers.base import Ticket
+
 
 class Queue(Protocol):
     """Made from a JobSpec and the arguments for `muster run`. Making one submits nothing."""
@@ -13,6 +15,9 @@ class Queue(Protocol):
 
     def submit(self) -> str:
         """Returns the job's id."""
+
+    def ticket(self, job: str) -> Ticket:
+        """For the record, by which `muster ps` and `muster stop` find the job while it waits."""
 
     def follow(self, job: str) -> int:
         """Copies the job's output until it ends, and returns its exit code."""

@@ -12,11 +12,16 @@ from functools import partial
 from typing import Any
 
 from muster import schedulers
-from muster.job.launch import Launch
+from muster.job.launch import Launch, make_id
+from muster.job.spec import JobSpec
 from muster.protocol import messages as m
-from muster.protocol.endings import Outcome
+from muster.protocol.endings import FailureKind, Outcome
+from muster.protocol.timeouts import Timeouts
 from muster.records import store as records
-from muster.system import files
+from muster.records.store import Piece
+from muster.schedulers import slurm
+from muster.schedulers.base import Ticket
+from muster.system import files, folders
 from muster.system.pipes import write_all
 from muster.system.secrets import Redactor
 
@@ -26,27 +31,45 @@ _PRUNE_EVERY = 600
 _FINISH_TIMEOUT = 5
 
 
+def record_submission(spec: JobSpec, ticket: Ticket, submitted_at: float) -> None:
+    """So that a job is known while it waits in a queue."""
+    redactor = Redactor(os.environ, spec.environment.env_templates, spec.environment.env)
+    job = _describe(spec, make_id(), redactor, ticket)
+    job |= {"known_as": [ticket.job], "backend": ticket.scheduler.lower(), "started": submitted_at}
+    with suppress(OSError):
+        if folders.answers(records.jobs_folder()):
+            files.replace(f"{records.make_folder(job['id'])}/job.json", json.dumps(job))
+
+
+def _describe(spec: JobSpec, job_id: str, redactor: Redactor, ticket: Ticket | None) -> dict[str, Any]:
+    program = spec.recorded_as or spec.program
+    return {
+        "format": records.FORMAT,
+        "id": job_id,
+        "name": spec.name,
+        "ticket": ticket._asdict() if ticket else None,
+        "command": [redactor.text(word) for word in program.command],
+        "kind": program.kind,
+        "cwd": spec.program.cwd,
+        "host": socket.gethostname(),
+        "hosts": [],
+        "process": None,
+    }
+
+
 class Recorder:
     """Where a launcher starts a frontend on each node, all keep their output, and the first keeps the rest."""
 
     def __init__(self, launch: Launch, contact: dict[str, Any] | None, redactor: Redactor) -> None:
-        spec, rendezvous = launch.spec, launch.rendezvous
-        program = spec.recorded_as or spec.program
-        self.redactor = redactor
+        rendezvous, ticket = launch.rendezvous, schedulers.ticket(os.environ)
+        self.launch, self.redactor = launch, redactor
         self.folder = os.path.join(records.jobs_folder(), launch.job_id)
         self.owns = rendezvous.by_hand or not rendezvous.node_rank
-        self.job: dict[str, Any] = {
-            "format": records.FORMAT,
-            "id": launch.job_id,
-            "name": spec.name,
+        self.job = _describe(launch.spec, launch.job_id, redactor, ticket) | {
             "known_as": schedulers.job_ids(os.environ),
-            "command": [redactor.text(word) for word in program.command],
-            "kind": program.kind,
             "one_of_several": rendezvous.by_hand,
-            "cwd": spec.program.cwd,
             "backend": launch.backend,
             "hosts": [[host.user, host.name] for host in launch.hosts],
-            "host": socket.gethostname(),
             "process": records.identity(os.getpid()),
             "contact": contact,
             "started": time.time(),
@@ -62,6 +85,8 @@ class Recorder:
         self.thread.start()
         if self.owns:
             self.chores.put(self._create)
+            if ticket and (ticket.array or ticket.requeues):
+                threading.Thread(target=self._check, args=(ticket,), daemon=True).start()
 
     def output(self, rank: int, stream: int, data: bytes) -> None:
         self._queue(self.output_log, rank, stream, data)
@@ -76,21 +101,48 @@ class Recorder:
             begin = agent_delays.get(node_rank, 0) if len(agent_delays) == len(plan.nodes) else 0
             spans = {stage: [round(begin + moment, 3) for moment in span] for stage, span in node.spans.items()}
             nodes.append({"host": node.host, "ranks": node.ranks, "spans": {"connect": [0, round(begin, 3)], **spans}})
-        attempt = {"number": plan.attempt, "started": time.time(), "master": plan.master, "nodes": nodes}
+        number = self.attempts[-1]["number"] + 1 if self.attempts else 0  # a new coordinator counts from 0 again
+        attempt = {"number": number, "started": time.time(), "master": plan.master, "nodes": nodes}
+        self._close_attempt({"ended": attempt["started"]})
         self.attempts = [*self.attempts[:1], *self.attempts[1:][2 - _MAX_ATTEMPTS :], attempt]
         self.job |= {"nodes": len({node.host for node in plan.nodes}), "ranks": sum(len(n.ranks) for n in plan.nodes)}
+        self.job["step"] = None
         self._save()
 
+    def step(self, number: int) -> None:
+        self.job["step"] = number
+        if self.owns:
+            self.chores.put(self._write_job)
+
     def attempt_ended(self, end: m.AttemptEnded, verdict: str) -> None:
+        if end.step is not None:
+            self.job["step"] = end.step
         usage = [vars(each) for each in sorted(end.usage, key=lambda each: each.rank)]
-        self.attempts[-1] = self.attempts[-1] | self._ending(end.outcome, verdict) | {"usage": usage}
+        self._close_attempt(self._ending(end.outcome, verdict) | {"usage": usage}, end.outcome)
+        self._save()
+
+    def restarting(self, outcome: Outcome, verdict: str) -> None:
+        """No AttemptEnded comes if the coordinator's node was lost."""
+        self._close_attempt(self._ending(outcome, verdict), outcome)
+        self._save()
 
     def finish(self, outcome: Outcome, verdict: str) -> None:
-        self.job |= self._ending(outcome, verdict)
-        self.job |= {"code": outcome.code, "halted": outcome.was_stopped, "restarts": outcome.restarts, "contact": None}
+        ending = self._ending(outcome, verdict)
+        self._close_attempt(ending, outcome)
+        ending |= {"code": outcome.code, "halted": outcome.was_stopped, "restarts": outcome.restarts, "contact": None}
+        self.chores.put(partial(self.job.update, ending))  # in its turn: who sees the ending has seen all the output
         self._save()
         self.chores.put(None)
         self.thread.join(_FINISH_TIMEOUT)
+
+    def _close_attempt(self, ending: dict[str, Any], outcome: Outcome | None = None) -> None:
+        """Unless it has an ending already; but only the coordinator's has the usage, and that one is the best."""
+        if not self.attempts or ("ended" in self.attempts[-1] and "usage" not in ending):
+            return
+        hung = outcome.seconds if outcome else 0
+        if outcome and outcome.failure and outcome.failure.kind is FailureKind.NODE_SILENT:
+            hung = Timeouts.of(self.launch).node  # the ranks waited for it for as long as we did
+        self.attempts[-1] = self.attempts[-1] | ending | {"step": self.job["step"], "hung": hung}
 
     def _ending(self, outcome: Outcome, verdict: str) -> dict[str, Any]:
         ending: dict[str, Any] = {
@@ -106,15 +158,21 @@ class Recorder:
         if self.queued - self.written < _BACKLOG:
             self.dropping = False
             self.queued += len(data)
-            self.chores.put(partial(self._append, log, rank, stream, data))
+            self.chores.put(partial(self._append, log, Piece(rank, stream, data, time.time())))
         elif not self.dropping:
             self.dropping = True
-            self.chores.put(partial(self._append, self.output_log, records.GAP, 2, b""))
+            self.chores.put(partial(self._append, self.output_log, Piece(records.GAP, 2, b"", time.time())))
 
     def _save(self) -> None:
         if self.owns:
             self.chores.put(partial(self._replace, "attempts.json", list(self.attempts)))
-            self.chores.put(partial(self._replace, "job.json", dict(self.job)))
+            self.chores.put(self._write_job)
+
+    def _check(self, ticket: Ticket) -> None:
+        """In a thread of its own, since Slurm may be slow to answer."""
+        if (checked := slurm.checked(ticket, os.environ)) != ticket:
+            self.job["ticket"] = checked._asdict()
+            self.chores.put(self._write_job)
 
     # The rest runs in the thread.
 
@@ -130,23 +188,25 @@ class Recorder:
                 chore()
 
     def _make_folder(self) -> None:
-        for folder in (records.jobs_folder(), self.folder):
-            os.makedirs(folder, mode=0o700, exist_ok=True)
+        records.make_folder(self.launch.job_id)
 
     def _create(self) -> None:
         self._make_folder()
-        self._replace("job.json", dict(self.job))
+        self._write_job()
         stamp = os.path.join(records.jobs_folder(), ".pruned")
         if not os.path.exists(stamp) or time.time() - os.path.getmtime(stamp) > _PRUNE_EVERY:
             files.replace(stamp, "")
             threading.Thread(target=records.prune, daemon=True).start()
 
+    def _write_job(self) -> None:
+        self._replace("job.json", dict(self.job))
+
     def _replace(self, name: str, content: object) -> None:
         files.replace(f"{self.folder}/{name}", json.dumps(content))
 
-    def _append(self, log: "SegmentedLog", rank: int, stream: int, data: bytes) -> None:
-        self.written += len(data)
-        log.append(rank, stream, self.redactor.data(data))
+    def _append(self, log: "SegmentedLog", piece: Piece) -> None:
+        self.written += len(piece.data)
+        log.append(piece._replace(data=self.redactor.data(piece.data)))
 
 
 class SegmentedLog:
@@ -157,7 +217,7 @@ class SegmentedLog:
         self.file: int | None = None
         self.segment = self.size = 0
 
-    def append(self, rank: int, stream: int, data: bytes) -> None:
+    def append(self, piece: Piece) -> None:
         if self.file is not None and self.size >= records.SEGMENT:
             os.close(self.file)
             self.file, self.size, self.segment = None, 0, self.segment + 1
@@ -166,9 +226,10 @@ class SegmentedLog:
         if self.file is None:
             self.make_folder()
             self.file = os.open(f"{self.stem}.{self.segment}", os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600)
-        data = data[-records.SEGMENT :]
+        data = piece.data[-records.SEGMENT :]
+        frame = b"%d %d %d %.3f\n%b" % (piece.rank, piece.stream, len(data), piece.time or 0, data)
         try:
-            write_all(self.file, frame := b"%d %d %d\n%b" % (rank, stream, len(data), data))
+            write_all(self.file, frame)
             self.size += len(frame)
         except OSError:  # half a frame would hide all that follows it
             os.ftruncate(self.file, os.lseek(self.file, self.size, os.SEEK_SET))

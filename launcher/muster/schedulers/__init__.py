@@ -3,7 +3,7 @@
 from muster.errors import MusterError
 from muster.job.hosts import Host
 from muster.schedulers import lsf, mpi, pbs, ray, slurm
-from muster.schedulers.base import Environ, Scheduler, Task
+from muster.schedulers.base import Environ, Scheduler, Task, Ticket
 
 SCHEDULERS = (slurm.SCHEDULER, lsf.SCHEDULER, pbs.SCHEDULER, ray.SCHEDULER)
 
@@ -16,6 +16,11 @@ def current(environ: Environ) -> Scheduler | None:
 def job_ids(environ: Environ) -> list[str]:
     """What each of them calls the job that we run in. Ray may well run inside another."""
     return [job_id for each in SCHEDULERS if (job_id := each.job_id(environ))]
+
+
+def ticket(environ: Environ) -> Ticket | None:
+    """Of the queued job that we run in. What a rank starts is no part of that job's history."""
+    return None if enclosing_job(environ) else ray.ticket(environ) or slurm.ticket(environ)
 
 
 def granted_hosts(environ: Environ) -> tuple[list[Host], str]:

@@ -31,10 +31,5 @@ def _remark(environ: Environ) -> str | None:
 
 
 SCHEDULER = Scheduler(
-    name="LSF",
-    job_id=lambda environ: environ.get("LSB_JOBID"),
-    hosts=_hosts,
-    signals_everyone=False,
-    requeue=None,
-    remark=_remark,
+    name="LSF", job_id=lambda environ: environ.get("LSB_JOBID"), hosts=_hosts, signals_everyone=False, remark=_remark
 )

@@ -8,6 +8,4 @@ def _hosts(environ: Environ) -> list[Host]:
     return read_hostfile(path) if (path := environ.get("PBS_NODEFILE")) else []
 
 
-SCHEDULER = Scheduler(
-    name="PBS", job_id=lambda environ: environ.get("PBS_JOBID"), hosts=_hosts, signals_everyone=False, requeue=None
-)
+SCHEDULER = Scheduler(name="PBS", job_id=lambda environ: environ.get("PBS_JOBID"), hosts=_hosts, signals_everyone=False)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from muster.schedulers.base import Environ, Scheduler
+from muster.schedulers.base import Environ, Scheduler, Ticket
 
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
@@ -17,4 +17,8 @@ def _job_id(environ: Environ) -> str | None:
     return (job_config(environ).get("metadata") or {}).get("job_submission_id")
 
 
-SCHEDULER = Scheduler(name="Ray", job_id=_job_id, hosts=lambda _: [], signals_everyone=False, requeue=None)
+def ticket(environ: Environ) -> Ticket | None:
+    return Ticket(SCHEDULER.name, job, requeues=0) if (job := _job_id(environ)) else None
+
+
+SCHEDULER = Scheduler(name="Ray", job_id=_job_id, hosts=lambda _: [], signals_everyone=False)

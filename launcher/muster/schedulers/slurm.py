@@ -5,9 +5,8 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from muster.errors import MusterError, say
 from muster.job.hosts import Host, expand, merge
-from muster.schedulers.base import Environ, Scheduler, Task
+from muster.schedulers.base import Environ, Scheduler, Task, Ticket, environ_of
 from muster.system import files
 
 if TYPE_CHECKING:
@@ -47,6 +46,42 @@ def job_id(environ: Environ) -> str | None:
     return environ.get("SLURM_JOB_ID")
 
 
+def requeue_count(environ: Environ) -> int:
+    return int(environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def is_batch_job(environ: Environ) -> bool:
+    return environ.get("ENVIRONMENT") == "BATCH"
+
+
+def ticket(environ: Environ) -> Ticket | None:
+    if not ((job := job_id(environ)) and (cluster := environ.get("SLURM_CLUSTER_NAME"))):
+        return None
+    if "SLURM_ARRAY_JOB_ID" in environ and "SLURM_ARRAY_TASK_ID" in environ:
+        job = f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
+    name = None if step_id(environ) else environ.get("SLURM_JOB_NAME")  # a step may have a name of its own
+    return Ticket(SCHEDULER.name, job, cluster, name, requeue_count(environ))
+
+
+def checked(ticket: Ticket, environ: Environ) -> Ticket:
+    """A job that another has submitted inherits that one's place in an array, and its count of requeues."""
+    details = _own_details(environ)
+    if not (requeues := re.search(r" Restarts=(\d+)", details)):
+        return ticket
+    task = re.match(r"JobId=\d+ ArrayJobId=(\d+) ArrayTaskId=(\d+) ", details)
+    return ticket._replace(job="_".join(task.groups()) if task else environ["SLURM_JOB_ID"], requeues=int(requeues[1]))
+
+
+def cluster_name(environ: Environ) -> str | None:
+    """Of the one that Slurm's commands speak to from here."""
+    return _setting(environ, "ClusterName")
+
+
+def excluded(environ: Environ) -> list[str]:
+    """The nodes that this job is not to get."""
+    return [name for nodes in re.findall(r" ExcNodeList=([^\s(]+)", _own_details(environ)) for name in expand(nodes)]
+
+
 def components(environ: Environ) -> list[list[str]]:
     """The nodes of each component of the job; only a heterogeneous job has several."""
     count = int(environ.get("SLURM_HET_SIZE", 0))
@@ -70,10 +105,9 @@ def expand_counts(text: str) -> list[int]:
 
 def granted_gpus(environ: Environ) -> dict[str, int] | None:
     """How many the job has on each of its nodes; None if neither scontrol nor the variables say."""
-    details = _scontrol(environ, "--details", "show", "job", job_id(environ) or "")
     gpus = {
         name: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)", gres)))
-        for nodes, gres in re.findall(r"(?m)^ +Nodes=(\S+) .*GRES(?:_IDX)?=(.*)", _records_of(details, environ))
+        for nodes, gres in re.findall(r"(?m)^ +Nodes=(\S+) .*GRES(?:_IDX)?=(.*)", _own_details(environ))
         for name in expand(nodes)
     }
     return gpus or _gpus_by_variables(environ)
@@ -88,10 +122,15 @@ def total_gpus(environ: Environ) -> int | None:
     return None
 
 
-def _records_of(details: str, environ: Environ) -> str:
+def _own_details(environ: Environ) -> str:
     """Asked for the last task of an array, whose id is the array's, scontrol shows all the others too."""
-    records = re.split(r"(?m)^(?=JobId=)", details)
+    records = split_jobs(_scontrol(environ, "--details", "show", "job", job_id(environ) or ""))
     return "".join(each for each in records if each.startswith(f"JobId={job_id(environ)} ") or "HetJobId=" in each)
+
+
+def split_jobs(text: str) -> list[str]:
+    """What `scontrol show job` has printed, job by job."""
+    return re.split(r"(?m)^(?=JobId=)", text)
 
 
 def _gpus_by_variables(environ: Environ) -> dict[str, int] | None:
@@ -185,19 +224,6 @@ def for_sbatch(environ: Environ) -> dict[str, str]:
     }
 
 
-def requeue(environ: Environ) -> None:
-    import subprocess
-
-    job = environ["SLURM_JOB_ID"]
-    if job == environ.get("SLURM_ARRAY_JOB_ID"):  # the last task has the array's own id, which would mean all tasks
-        job += f"_{environ['SLURM_ARRAY_TASK_ID']}"
-    say("requeueing the job")  # Slurm ends us before we could say more
-    try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise MusterError(f"cannot requeue the job: {error}. Was it submitted with --requeue?", code=1) from None
-
-
 # This node.
 
 
@@ -247,8 +273,7 @@ def script_environ(environ: Environ) -> dict[str, str] | None:
     except OSError:  # a container hides the process
         return {} if "step_batch" in files.read("/proc/self/cgroup") else None
     is_batch = f"[{job_id(environ)}.batch]" in files.read(f"/proc/{script.parent}/cmdline")
-    entries = files.read(f"/proc/{script.pid}/environ", 1 << 22).split("\0")
-    return dict(entry.partition("=")[::2] for entry in entries) if is_batch else None
+    return environ_of(script.pid) if is_batch else None
 
 
 def _is_typed(environ: Environ) -> bool:
@@ -325,4 +350,4 @@ def binds_gpus(environ: Environ) -> bool:
     return "none" not in binding and ("SLURM_GPUS_PER_TASK" in environ or bool(binding.strip()))
 
 
-SCHEDULER = Scheduler(name="Slurm", job_id=job_id, hosts=hosts, signals_everyone=True, requeue=requeue)
+SCHEDULER = Scheduler(name="Slurm", job_id=job_id, hosts=hosts, signals_everyone=True)

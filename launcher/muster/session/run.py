@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from muster import __version__, backends, schedulers
@@ -15,14 +16,16 @@ from muster.frontend.console import terminals
 from muster.frontend.frontend import Frontend
 from muster.job.launch import Launch
 from muster.protocol import messages as m
-from muster.protocol.endings import Outcome, Reason
-from muster.schedulers import mpi
-from muster.system import debug, files
+from muster.protocol.endings import Outcome
+from muster.schedulers import mpi, slurm
+from muster.schedulers.base import environ_of
+from muster.system import debug
 from muster.system.limits import allow_many_files
 from muster.system.secrets import Redactor
 
 if TYPE_CHECKING:
     from muster.backends.base import Backend
+    from muster.backends.slurm.requeue import Requeue
 
 OnFinish = Callable[[Outcome], Outcome]
 
@@ -48,13 +51,24 @@ def run_job(
     backend = backends.named(launch.backend)(launch, os.environ) if launch.driven else None
     _announce(launch)
 
+    requeue: Requeue | None = None
+
+    def finish(frontend: Frontend, outcome: Outcome) -> Outcome:
+        nonlocal requeue
+        outcome = on_finish(outcome)
+        if outcome.code and slurm.job_id(os.environ) and not frontend.had_stop_command:
+            from muster.backends.slurm.requeue import consider
+
+            requeue = consider(launch, outcome)
+        return outcome
+
     async def run(launch: Launch) -> Result:
         frontend = Frontend(launch, stdout, redactor)
         if backend:
-            outcome = on_finish(await _run_driven(launch, backend, frontend))
+            outcome = finish(frontend, await _run_driven(launch, backend, frontend))
             await frontend.close(outcome, show_verdict)
         else:
-            outcome = await _run_joined(launch, frontend, on_finish, show_verdict)
+            outcome = await _run_joined(launch, frontend, partial(finish, frontend), show_verdict)
         return Result(outcome, frontend.verdict(outcome), frontend.results)
 
     allow_many_files()
@@ -62,7 +76,8 @@ def run_job(
         _unpin(launch)
     with backend.allocate() if backend else nullcontext(launch) as allocated:
         result = asyncio.run(run(replace(allocated, terminals=terminals(stdout))))
-    _requeue_if_asked(launch, result.outcome)
+    if requeue:
+        requeue.carry_out()
     gc.freeze()  # spares the exit a last collection
     return result
 
@@ -108,7 +123,7 @@ def _unpin(launch: Launch) -> None:
 
 def _is_of_the_task(pid: int) -> bool:
     """As a wrapper script is, and the daemon is not."""
-    return f"{mpi.FLAVOURS['openmpi'].variables.rank}=" in files.read(f"/proc/{pid}/environ", 1 << 22)
+    return mpi.FLAVOURS["openmpi"].variables.rank in environ_of(pid)
 
 
 def _announce(launch: Launch) -> None:
@@ -132,10 +147,3 @@ def _trace(launch: Launch) -> None:
     debug.log(
         "decided", {"nproc_per_node": launch.nproc_per_node, "local_task": launch.local_task, "cold": launch.cold}
     )
-
-
-def _requeue_if_asked(launch: Launch, outcome: Outcome) -> None:
-    is_asked = outcome.reason is Reason.SIGNALLED and outcome.signal == launch.spec.supervision.requeue_on
-    scheduler = schedulers.current(os.environ)
-    if is_asked and not launch.rendezvous.node_rank and scheduler and scheduler.requeue:
-        scheduler.requeue(os.environ)

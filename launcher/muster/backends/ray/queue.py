@@ -16,6 +16,7 @@ from muster.errors import MusterError, say
 from muster.job.environment import SUBMITTED
 from muster.job.launch import make_id
 from muster.job.spec import JobSpec
+from muster.schedulers.base import Ticket
 from muster.words import exit_status
 
 _ADDRESSES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
@@ -54,7 +55,11 @@ class RayQueue(Queue):
             job: str = client.submit_job(
                 entrypoint=self._entry, submission_id=f"muster-{make_id()}", runtime_env=runtime
             )
+            self._dashboard: str = client.get_address()
         return job
+
+    def ticket(self, job: str) -> Ticket:
+        return Ticket(self.name, job, self._dashboard.rstrip("/"))
 
     def how_to_stop(self, job: str) -> str:
         return shlex.join(["ray", "job", "stop", "--address", self._where, job])

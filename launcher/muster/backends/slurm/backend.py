@@ -43,6 +43,9 @@ class Slurm(Backend):
                 "Use it under sbatch or salloc, or queue the job with `muster submit`."
             )
         granted = {host.name: host for host in allocation or spec.resources.hosts}
+        if slurm.requeue_count(environ) and any(host.name not in granted for host in spec.resources.hosts):
+            launch = _with_stand_ins(launch, list(granted), slurm.excluded(environ))
+            spec = launch.spec
         if outside := [host.name for host in spec.resources.hosts if host.name not in granted]:
             raise MusterError(f"{fold(outside)} is not in this Slurm job, which has {fold(granted)}. Name those.")
         # Slurm numbers the tasks in the order of its own list.
@@ -92,6 +95,8 @@ class Slurm(Backend):
         # muster ends the step itself, after the grace.
         common = ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--whole", "--cpu-bind=none"]
         common.append(f"--job-name={self.spec.name}")
+        if self.launch.outlives_nodes:  # or Slurm ends all tasks when one node dies
+            common.append("--no-kill")
         if self.mpi_plugin:
             common.append(f"--mpi={self.mpi_plugin}")
         common += [*self.spec.launcher.launcher_args, *self.agent_command(slurm.RANK_VARIABLE)]
@@ -142,6 +147,17 @@ class Slurm(Backend):
             ]
             for name, gpus in zip(nodes, map(granted.__getitem__, nodes), strict=True)
         ]
+
+
+def _with_stand_ins(launch: Launch, granted: list[str], excluded: list[str]) -> Launch:
+    """A requeue has given the job other nodes for those of --hosts that it lost."""
+    hosts = list(launch.spec.resources.hosts)
+    unnamed = [name for name in granted if name not in {host.name for host in hosts}]
+    for at, host in enumerate(hosts):
+        if host.name in excluded and unnamed:
+            hosts[at] = host._replace(name=unnamed.pop(0))
+            launch = launch.with_warning(f"{hosts[at].name} takes the place of {host.name}, which this job excludes")
+    return replace(launch, spec=replace(launch.spec, resources=replace(launch.spec.resources, hosts=hosts)))
 
 
 def _shape(tasks: list[str], component: list[str], het_group: int | None) -> list[str]:

@@ -15,6 +15,7 @@ from muster.job import environment
 from muster.job.environment import SUBMITTED
 from muster.job.spec import JobSpec
 from muster.schedulers import slurm
+from muster.schedulers.base import Ticket
 from muster.words import signal_name
 
 _WARNING = 120  # seconds before the time limit at which --requeue-on's signal comes
@@ -62,6 +63,10 @@ class SlurmQueue(Queue):
         self._cluster_options = ["-M", cluster] if cluster else []
         return job
 
+    def ticket(self, job: str) -> Ticket:
+        cluster = self._cluster_options[-1] if self._cluster_options else slurm.cluster_name(os.environ)
+        return Ticket(self.name, job, cluster, sbatch_options.value_of(["-J", "--job-name"], self._command))
+
     def how_to_stop(self, job: str) -> str:
         return shlex.join(["scancel", *self._cluster_options, job])
 
@@ -73,14 +78,24 @@ def _defaults(spec: JobSpec) -> list[str]:
     resources, supervision = spec.resources, spec.supervision
     options = [f"--job-name={spec.name}"]
     if resources.nnodes:
-        options.append("--nodes={}-{}".format(*resources.nnodes))
+        options.append("--nodes={}-{}".format(*(count + resources.spares for count in resources.nnodes)))
+    if resources.spares or (resources.nnodes and resources.nnodes.is_elastic):
+        options.append("--no-kill")  # or Slurm ends the job when one node dies
     if resources.hosts:
         options.append(f"--nodelist={','.join(host.name for host in resources.hosts)}")
     options += _cpus(spec)
     if supervision.requeue_on:
         warning = f"--signal={signal_name(supervision.requeue_on)}@{max(_WARNING, round(supervision.grace) + 30)}"
-        options += ["--requeue", "--open-mode=append", warning]
+        options += ["--requeue", warning]
+    if supervision.requeue_on or _has_own_files(spec.launcher.sbatch):
+        options.append("--open-mode=append")  # or a requeue wipes the output so far
     return options
+
+
+def _has_own_files(options: Sequence[str]) -> bool:
+    """Whether the job's id is in the names of its output files, so that they hold nothing of an earlier job."""
+    patterns = [sbatch_options.value_of(names, options) for names in (["-o", "--output"], ["-e", "--error"])]
+    return all(pattern is None or re.search(r"%\d*[jJA]", pattern) for pattern in patterns)
 
 
 def _cpus(spec: JobSpec) -> list[str]:
@@ -93,8 +108,13 @@ def _cpus(spec: JobSpec) -> list[str]:
     if has(r"-c|--(?:cpus|mincpus|exclusive)") or slurm.has_cpu_defaults(os.environ):
         return []
     cpus = resources.cpus_per_node or (resources.nproc_per_node if isinstance(resources.nproc_per_node, int) else None)
+    if cpus and has(r"-n|--n?tasks"):
+        return [f"--mincpus={cpus}"]
     if cpus:
-        return [f"--mincpus={cpus}"] if has(r"-n|--n?tasks") else ["--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
+        # Told the tasks for each node, Slurm 22.05 grants only the least of a range of nodes. One is its default.
+        is_range = "-" in (sbatch_options.value_of(["-N", "--nodes"], given) or str(resources.nnodes).replace(":", "-"))
+        tasks = [] if is_range and not has("--gpus-per-task") else ["--ntasks-per-node=1"]
+        return [*tasks, f"--cpus-per-task={cpus}"]
     gres = sbatch_options.value_of(["--gres", "--tres-per-task"], given) or ""
     has_gpus = has(r"-G|--gpus") or "gpu" in gres or slurm.has_gpu_defaults(os.environ)
     if has_gpus and not has("--ntasks-per-gpu") and not slurm.has_default_cpus_per_gpu(os.environ):

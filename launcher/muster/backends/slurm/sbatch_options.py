@@ -62,6 +62,8 @@ def value_of(names: Sequence[str], options: Sequence[str]) -> str | None:
             found = word
         elif equals and flag in names:
             found = value
+        elif word[:2] in names and word[2:]:  # as in -N2
+            found = word[2:]
     return found
 
 

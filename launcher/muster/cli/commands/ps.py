@@ -7,20 +7,20 @@ import time
 from typing import Any
 
 from muster.cli.parser import Parser
-from muster.records import store as records
+from muster.records import runs
 from muster.words import printable
 
 _RECENT = 20
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("ps", "List the running jobs and the latest others.", "muster ps --all")
+    parser = Parser("ps", "List the running and queued jobs, and the latest others.", "muster ps --all")
     parser.add_argument("-a", "--all", action="store_true", help=f"not only the latest {_RECENT}")
     parser.add_argument("--json", action="store_true", help="print as JSON")
     given = parser.parse_args(argv)
-    found = records.all_records()
+    found = [run for run in runs.all_runs() if run.is_listed]
     first_recent = 0 if given.all else len(found) - _RECENT
-    jobs = [record.summary() for at, record in enumerate(found) if at >= first_recent or record.state() == "running"]
+    jobs = [run.summary() for at, run in enumerate(found) if at >= first_recent or run.is_active]
     print(json.dumps(jobs, indent=2) if given.json else _table(jobs))
     return 0
 
@@ -35,10 +35,22 @@ def moment(when: float) -> str:
 
 
 def _table(jobs: list[dict[str, Any]]) -> str:
-    rows = [["ID", "NAME", "STATE", "CODE", "RANKS", "STARTED", "TIME", "COMMAND"]]
-    for job in jobs:
-        command = printable(re.sub(r"[ \t\n]+", " ", shlex.join(job["command"])))
-        facts = [job["id"], printable(job["name"]), job["state"], job.get("code", ""), job.get("ranks", "")]
-        rows.append([*map(str, facts), moment(job["started"]), duration(job["seconds"]), command[:60]])
+    columns = {
+        "ID": [job["id"] for job in jobs],
+        "QUEUE ID": [job["scheduler_job"] for job in jobs],
+        "NAME": [printable(job["name"]) for job in jobs],
+        "STATE": [job["state"] for job in jobs],
+        "CODE": [job.get("code") for job in jobs],
+        "RANKS": [job.get("ranks") for job in jobs],
+        "STEP": [job["step"] for job in jobs],
+        "STARTED": [moment(job["started"]) for job in jobs],
+        "TIME": [duration(job["seconds"]) for job in jobs],
+        "COMMAND": [printable(re.sub(r"[ \t\n]+", " ", shlex.join(job["command"])))[:60] for job in jobs],
+    }
+    for optional in ("QUEUE ID", "STEP"):
+        if all(cell is None for cell in columns[optional]):
+            del columns[optional]
+    rows = [list(columns)]
+    rows += [["" if cell is None else str(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,5 +1,6 @@
 """`muster stop`."""
 
+import argparse
 import json
 import signal
 
@@ -8,24 +9,55 @@ from muster.errors import MusterError
 from muster.frontend.control_socket import ask_job
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome, Reason
-from muster.records import store as records
-from muster.words import beneath, exit_status, printable
+from muster.records import runs, store
+from muster.schedulers import queues
+from muster.schedulers.base import Ticket
+from muster.words import exit_status, printable
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("stop", "Give every rank TERM, and wait until the job has ended.", "muster stop train")
+    parser = Parser(
+        "stop", "Give every rank TERM, and wait until the job has ended; or cancel a queued job.", "muster stop train"
+    )
     parser.add_job_argument()
     parser.add_argument("--kill", action="store_true", help="give KILL at once, with no grace")
     parser.add_argument("--json", action="store_true", help="print as JSON")
     given = parser.parse_args(argv)
-    record, *others = records.running(given.job)
-    if others:
-        jobs = beneath(f"{each.id}  {printable(each.job['name'])}, on {each.job['host']}" for each in [record, *others])
-        raise MusterError(f"several running jobs could be meant:{jobs}\nGive the id of one.")
+    found = runs.matching(given.job)
+    active = [run for run in found if run.is_active] or found[-1:]
+    ticket = active[-1].last.ticket
+    is_array = ticket and given.job and given.job in (ticket.array, ticket.job)
+    if len(active) > 1 and not (is_array and len({run.label for run in active}) == len(active)):
+        kind = "running" if all(run.state() == "running" for run in active) else "running or queued"
+        raise MusterError(f"several {kind} jobs could be meant:{runs.listing(active)}\nGive the id of one.")
+    if len(active) > 1:  # so that no task starts in the place of one that has been stopped
+        assert ticket
+        _cancel(active, ticket._replace(job=given.job), given)
+    elif active[0].is_active and (active[0].state() == "queued" or not active[0].starts):
+        assert ticket
+        _cancel(active, ticket._replace(job=active[0].task_named(given.job) or ticket.job), given)
+    else:
+        _stop(active[0], given)
+    return 0
+
+
+def _cancel(found: list[runs.Run], ticket: Ticket, given: argparse.Namespace) -> None:
+    """Through the scheduler, since no muster of the job runs that we could ask."""
+    queues.cancel(ticket, given.kill)
+    run = found[-1]
+    if run.last.is_submission and run.last.ticket == ticket and not run.tasks:
+        run.last.close_submission(code=exit_status(-signal.SIGTERM), halted=True, reason=Reason.STOP_COMMAND.value)
+    said = printable(f"{ticket.scheduler} job {ticket.job} ({run.last.job['name']}) is cancelled")
+    print(json.dumps({"id": run.id, "code": None, "cancelled": ticket.job}) if given.json else said)
+
+
+def _stop(run: runs.Run, given: argparse.Namespace) -> None:
     number = int(signal.SIGKILL if given.kill else signal.SIGTERM)
     request = m.StopJob(Outcome(Reason.STOP_COMMAND, exit_status(-number)), number)
-    ended = ask_job(record, request, lambda message: isinstance(message, m.JobEnded), timeout=None)[-1]
+    ended = ask_job(run.last, request, lambda message: isinstance(message, m.JobEnded), timeout=None)[-1]
     assert isinstance(ended, m.JobEnded)
-    said = printable(f"job {record.id} ({record.job['name']}) has ended with code {ended.outcome.code}")
-    print(json.dumps({"id": record.id, "code": ended.outcome.code}) if given.json else said)
-    return 0
+    queues.forget_answers()
+    if (record := store.open_record(run.last.id)) and record.ticket and record.state() == "queued":
+        queues.cancel(record.ticket)  # its requeue was under way already
+    said = printable(f"job {run.id} ({run.last.job['name']}) has ended with code {ended.outcome.code}")
+    print(json.dumps({"id": run.id, "code": ended.outcome.code}) if given.json else said)

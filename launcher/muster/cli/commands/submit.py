@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from dataclasses import replace
 
 from muster.agent.node_setup import check_script
@@ -12,6 +13,7 @@ from muster.backends.slurm import sbatch_options
 from muster.cli.commands import run
 from muster.cli.start import leave_exec, muster_command
 from muster.errors import MusterError
+from muster.records.recorder import record_submission
 
 # These have done their work when the job is queued. The values of --env go by another way.
 _USED_UP = ("--backend", "--wait", "--dry-run", "--json", "--env")
@@ -57,7 +59,9 @@ def main(argv: list[str]) -> int:
     if given.dry_run:
         print(json.dumps(queue.plan) if given.json else queue.by_hand)
         return 0
-    job = queue.submit()
+    submitted_at = time.time()
+    if job := queue.submit():
+        record_submission(spec, queue.ticket(job), submitted_at)
     if not (given.wait and job):
         print(json.dumps({"id": job}) if given.json else job)
         return 0
