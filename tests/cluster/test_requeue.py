@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 from harness import Batch, Cluster, installed, until
@@ -121,6 +122,23 @@ def test_requeues_are_bounded_and_the_scripts_next_line_waits_for_the_end(slurm,
 
 
 @pytest.mark.slow
+def test_a_job_that_ends_for_a_blamed_node_is_requeued_away_from_it(desk, slurm):
+    """The blame is put in by hand; the rest is real."""
+    script = """
+    import sys
+    from dataclasses import replace
+    from muster.cli import start
+    from muster.cli.commands import run
+    spec = run.make_spec(*run.make_parser().split(["fails.py"]))
+    sys.exit(start.run(spec, lambda outcome: replace(outcome, blamed=["node3"])))
+    """
+    desk.write("fails.py", "import socket, time\nexit(3) if socket.gethostname() == 'node3' else time.sleep(600)")
+    job = slurm.sbatch("-N2 -w node2,node3", f"{sys.executable} {desk.write('blame.py', script)}")
+    until(lambda: job.fact("ExcNodeList") == "node3", lambda: job.log)
+    assert job.fact("Restarts") == "1"
+
+
+@pytest.mark.slow
 def test_a_node_that_nothing_can_replace_is_not_excluded_and_stop_cancels_the_wait(slurm):
     job = slurm.sbatch("-N2 --exclude node1", "muster run t.py").wait_for("up ", 2)
     slurm.kill_muster_on("node3")
@@ -209,7 +227,7 @@ def test_a_script_that_requeues_itself_is_one_history_beside_the_scripts_other_c
 
 
 def test_the_tasks_of_an_array_are_told_apart_and_those_that_wait_can_be_stopped(desk, slurm):
-    desk.write("a.py", "import os; print('task', os.environ['SLURM_ARRAY_TASK_ID'])" + TRAIN)
+    desk.write("a.py", "import os; print('task', os.environ['SLURM_ARRAY_TASK_ID'])" + COUNT_SIGNALS)
     array = slurm.submit("--array 0-4%2 a.py").wait_for("up ", 2).id
     assert sorted(slurm.ps()) == [(f"{array}_0", "running"), (f"{array}_1", "running"), (f"{array}_[2-4]", "queued")]
     assert slurm.muster(f"logs {array}_1").out.startswith("task 1\n")
@@ -222,9 +240,10 @@ def test_the_tasks_of_an_array_are_told_apart_and_those_that_wait_can_be_stopped
 
 
 def test_a_queued_job_can_be_stopped_and_one_that_scancel_removed_is_not_queued(slurm):
-    first, second = (slurm.submit(f"--name {name} --hold t.py") for name in ("held", "other"))
+    first, second = (slurm.submit(f"--name {name} --hold t.py") for name in ("held", "a|long" * 20))
     assert "is cancelled" in slurm.muster("stop held", env={"SQUEUE_PARTITION": "none"}).out
     assert (first.fact("JobState"), second.fact("JobState")) == ("CANCELLED", "PENDING")
+    assert slurm.ps()[1] == (second.id, "queued")
     slurm.login.sh(f"scancel {second.id}")
     assert slurm.ps() == [(first.id, "stopped"), (second.id, "ended")]
 

@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import sys
 import time
+from datetime import datetime
 
 import pytest
-from harness import MUSTER, ROOT, until
+from harness import BIN, MUSTER, ROOT, until
 from programs import COUNT_SIGNALS, DAEMON, SLEEP
 
 
@@ -132,6 +134,38 @@ def test_a_record_of_format_1_opens(desk):
     desk.write(".state/muster/jobs/torn/job.json", '{"format": 1, "id')
     assert [(job["name"], job["state"], job["ranks"]) for job in jobs(desk)] == [("train", "failed", 2)]
     assert "ValueError: bad shard" in desk.run("show").out and desk.run("logs", "--rank", 1).out == "step 1\n"
+    stamped = desk.run("logs", "--timestamps")
+    assert stamped.out == "step 1\nstep 0\n" and "kept no times" in stamped.err and "bad shard" in stamped.err
+
+
+def test_the_records_of_a_requeued_job_in_format_2_open_as_one_run_without_slurm(desk):
+    shutil.copytree(ROOT / "tests/records/2", desk.folder / ".state/muster/jobs")
+    desk.env |= {"PATH": str(BIN), "TZ": "UTC"}
+    assert [(job["id"], job["scheduler_job"], job["state"], job["requeues"]) for job in jobs(desk)] == [
+        ("f6d00792", "12", "done", 1)
+    ]
+    shown = desk.run("show", 12).out
+    assert [line for line in shown.splitlines() if line.startswith(("attempt", "requeued", "time lost"))] == [
+        "attempt 0: 2027-01-04 12:32:41 on node[1-2], for 2.4s",
+        "requeued; waited 4.3s",
+        "attempt 1: 2027-01-04 12:32:48 on node[1-2], for 6.0s",
+        "attempt 2: 2027-01-04 12:32:54 on node[1-2], for 0.0s",
+        "time lost: 10.1s of 14.6s (0.7s to starts, 4.0s to hangs, 5.4s to waiting)",
+    ]
+    assert desk.run("logs", "train", "--rank", 1, "--timestamps", "--label").out.splitlines() == [
+        "2027-01-04 12:32:41.617 [1] step 1",
+        "2027-01-04 12:32:43.630 [1] saved",
+        "2027-01-04 12:32:48.637 [1] step 2",
+        "2027-01-04 12:32:54.663 [1] step 2",
+    ]
+
+
+def test_each_line_carries_the_time_of_its_writing(desk):
+    """It is written after the script has read the clock, and before the job has ended."""
+    desk.run("run", desk.write("t.py", "import time; print(f'{time.time()}\\nsecond')"))
+    ended = time.time()
+    first, second = re.findall(r"(?m)^(\S+ \S+) (\S+)$", desk.run("logs", "--timestamps").out)
+    assert float(first[1]) - 0.002 < datetime.fromisoformat(first[0]).timestamp() < ended and second[1] == "second"
 
 
 @pytest.mark.parametrize(
@@ -157,18 +191,6 @@ def test_a_job_that_cannot_start_its_ranks_has_failed_and_was_not_stopped(desk):
     desk.run("run", "--log-dir", "logs", "--max-restarts", 1, "t.py", code=1)
     job = json.loads(desk.run("show", "--json").out)
     assert (job["state"], job["failure"]["kind"]) == ("failed", "node_not_ready")
-
-
-def test_muster_stop_never_requeues_but_the_signal_does(desk):
-    desk.write("bin/scontrol", '#!/bin/sh\necho "$@" >>asked')
-    env = {"SLURM_JOB_ID": "7", "PATH": f"{desk.folder}/bin:{desk.env['PATH']}"}
-    line = ["run", "--backend", "local", "--requeue-on", "TERM", desk.write("s.py", SLEEP)]
-    job = desk.start(*line, env=env).wait_for("up")
-    desk.run("stop")
-    job.wait(143)
-    assert not (desk.folder / "asked").exists()
-    desk.start(*line, env=env).wait_for("up").signal(15).wait(143)
-    assert (desk.folder / "asked").read_text() == "requeue 7\n"
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,13 @@ class Cause(Enum):
     NODE = "node"
 
 
-def note(job_id: str, cause: Cause, avoided: Sequence[str] = ()) -> bool:
-    """Returns whether it could."""
+def note(job_id: str, cause: Cause, avoided: Sequence[str] | None = None) -> bool:
+    """Returns whether it could. Without `avoided`, what the muster of another node has noted stays."""
     with suppress(OSError):
         if folders.answers(store.jobs_folder()):
-            text = json.dumps({"cause": cause.value, "avoided": avoided})
-            files.replace(f"{store.make_folder(job_id)}/{store.REQUEUE}", text)
+            path = f"{store.make_folder(job_id)}/{store.REQUEUE}"
+            if avoided is not None or not os.path.exists(path):
+                files.replace(path, json.dumps({"cause": cause.value, "avoided": avoided or []}))
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""The records of jobs, as they lie on disk. docs/reference.md gives the format."""
+"""The records of jobs, as they lie on disk. docs/history.md gives the format."""
 
 import heapq
 import json

@@ -29,7 +29,8 @@ class Entry(NamedTuple):
     name: str | None = None
 
 
-_answers: dict[tuple[str, ...], tuple[float, dict[str, Entry] | None]] = {}
+_Listing = dict[str, dict[str, Entry]]  # by the id of the job or array, and then by the job's or the task's
+_answers: dict[tuple[str, ...], tuple[float, _Listing | None]] = {}
 
 
 def entries(ticket: Ticket) -> dict[str, Entry] | None:
@@ -41,12 +42,9 @@ def entries(ticket: Ticket) -> dict[str, Entry] | None:
         _answers[question] = time.monotonic(), answer
     if (listed := _answers[question][1]) is None:
         return None
-    return {
-        job: entry
-        for job, entry in listed.items()
-        # Slurm gives an id out again in the end.
-        if ticket.job in (job, job.partition("_")[0]) and ticket.name in (None, entry.name)
-    }
+    found = listed.get(ticket.array or ticket.job, {})
+    jobs = found.keys() & {ticket.job} if ticket.array else found
+    return {job: found[job] for job in jobs if ticket.name in (None, found[job].name)}  # an id is given out again
 
 
 def forget_answers() -> None:
@@ -68,17 +66,18 @@ def cancel(ticket: Ticket, at_once: bool = False) -> None:
     forget_answers()
 
 
-def _ask_slurm(cluster: str | None) -> dict[str, Entry] | None:
+def _ask_slurm(cluster: str | None) -> _Listing | None:
     """All the user's jobs, in one request."""
     columns = "--Format=JobArrayID:|,State:|,RestartCnt:|,Name:|"
     try:
         table = _call_slurm(cluster, "squeue", f"--user={os.getuid()}", "--all", "--array", "--noheader", columns)
     except OSError:
         return None
-    return {
-        job: Entry(_SLURM_PHASES.get(state, "pending"), int(requeues), name)
-        for job, state, requeues, name in re.findall(r"(?m)^([\d_]+)(?:\+0)?\|(\w+)\|(\d+)\|(.*)\|$", table)
-    }
+    listing: _Listing = {}
+    for job, state, requeues, name in re.findall(r"(?m)^([\d_]+)(?:\+0)?\|(\w+)\|(\d+)\|(.*)\|$", table):
+        entry = Entry(_SLURM_PHASES.get(state, "pending"), int(requeues), name)
+        listing.setdefault(job.partition("_")[0], {})[job] = entry
+    return listing
 
 
 @cache
@@ -111,7 +110,7 @@ def _call_slurm(cluster: str | None, program: str, *arguments: str) -> str:
 _silent_dashboards: set[str | None] = set()  # each costs one timeout, however many jobs it has
 
 
-def _ask_ray(ticket: Ticket) -> dict[str, Entry] | None:
+def _ask_ray(ticket: Ticket) -> _Listing | None:
     from http.client import HTTPException
     from urllib.error import HTTPError
 
@@ -124,7 +123,7 @@ def _ask_ray(ticket: Ticket) -> dict[str, Entry] | None:
     except (OSError, HTTPException, ValueError, KeyError):
         _silent_dashboards.add(ticket.cluster)
         return None
-    return {ticket.job: Entry(status.lower())} if status in ("PENDING", "RUNNING") else {}
+    return {ticket.job: {ticket.job: Entry(status.lower())}} if status in ("PENDING", "RUNNING") else {}
 
 
 def _call_ray(ticket: Ticket, action: str = "", body: bytes | None = None) -> Any:

@@ -25,7 +25,6 @@ from muster.system.secrets import Redactor
 
 if TYPE_CHECKING:
     from muster.backends.base import Backend
-    from muster.backends.slurm.requeue import Requeue
 
 OnFinish = Callable[[Outcome], Outcome]
 
@@ -51,15 +50,15 @@ def run_job(
     backend = backends.named(launch.backend)(launch, os.environ) if launch.driven else None
     _announce(launch)
 
-    requeue: Requeue | None = None
+    requeue: Callable[[], None] | None = None
 
     def finish(frontend: Frontend, outcome: Outcome) -> Outcome:
         nonlocal requeue
         outcome = on_finish(outcome)
         if outcome.code and slurm.job_id(os.environ) and not frontend.had_stop_command:
-            from muster.backends.slurm.requeue import consider
+            from muster.backends.slurm.requeue import prepare
 
-            requeue = consider(launch, outcome)
+            requeue = prepare(launch, outcome)
         return outcome
 
     async def run(launch: Launch) -> Result:
@@ -77,7 +76,7 @@ def run_job(
     with backend.allocate() if backend else nullcontext(launch) as allocated:
         result = asyncio.run(run(replace(allocated, terminals=terminals(stdout))))
     if requeue:
-        requeue.carry_out()
+        requeue()
     gc.freeze()  # spares the exit a last collection
     return result
 

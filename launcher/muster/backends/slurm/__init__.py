@@ -1,1 +1,1 @@
-"""Slurm: `backend` runs a job inside an allocation, and `queue` submits one."""
+"""Slurm: `backend` runs a job inside an allocation, `queue` submits one, and `requeue` puts one back."""

@@ -11,8 +11,9 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from muster import schedulers
@@ -30,6 +31,7 @@ from muster.schedulers.base import Ticket
 from muster.words import counted, fold
 
 _CUT_OFF = 5.0  # a controller that takes longer than this to answer was out of our reach
+_HEAD_START = 10.0  # for the first task, over the others
 _TERM_TIMEOUT = 60.0
 _SWEEP = 0.5  # Slurm signals one process after another
 _TRIES = 3
@@ -44,16 +46,20 @@ class _Node(NamedTuple):
     features: frozenset[str]
 
 
-def consider(launch: Launch, outcome: Outcome) -> "Requeue | None":
-    """Whether the job that we run in is to be requeued after this ending, and by us. It asks Slurm nothing yet."""
+def prepare(launch: Launch, outcome: Outcome) -> Callable[[], None] | None:
+    """What this muster is to do for a requeue after this ending, once the job's last lines are out."""
     supervision = launch.spec.supervision
     if outcome.reason is Reason.SIGNALLED and outcome.signal == supervision.requeue_on:
-        return None if launch.rendezvous.node_rank else Requeue(launch, outcome, Cause.SIGNAL)
+        return None if launch.rendezvous.node_rank else _Requeue(launch, outcome, Cause.SIGNAL).carry_out
     is_blamed = outcome.failure is not None and outcome.failure.host in outcome.blamed
     if outcome.was_stopped or not (_losses(outcome) or is_blamed) or not supervision.max_requeues:
         return None
-    is_ours = launch.spec.record and slurm.ticket(os.environ) and not schedulers.enclosing_job(os.environ)
-    return Requeue(launch, outcome, Cause.NODE) if is_ours and _is_our_turn(launch, outcome) else None
+    if not (launch.spec.record and slurm.ticket(os.environ)) or schedulers.enclosing_job(os.environ):
+        return None
+    if _is_our_turn(launch, outcome):
+        return _Requeue(launch, outcome, Cause.NODE).carry_out
+    # Under --kill-on-bad-exit our exit would end the task whose turn it is.
+    return partial(time.sleep, _HEAD_START) if slurm.is_batch_job(os.environ) else None
 
 
 def _is_our_turn(launch: Launch, outcome: Outcome) -> bool:
@@ -66,7 +72,7 @@ def _is_our_turn(launch: Launch, outcome: Outcome) -> bool:
     return is_second and launch.backend == "srun"
 
 
-class Requeue:
+class _Requeue:
     """It is noted in the record as soon as it is made, so that the job never reads as having ended in between."""
 
     def __init__(self, launch: Launch, outcome: Outcome, cause: Cause) -> None:
@@ -75,7 +81,7 @@ class Requeue:
         self.has_term = False
         self.is_noted = launch.spec.record and requeues.note(launch.job_id, cause)
 
-    def drop(self) -> None:
+    def _drop_note(self) -> None:
         if self.is_noted:
             requeues.drop(self.launch.job_id)
 
@@ -86,41 +92,45 @@ class Requeue:
                 with _shielding_children(self.signals):
                     is_term_due = self._requeue()
             except MusterError as error:
-                self.drop()
+                self._drop_note()
                 if self.cause is Cause.SIGNAL:
                     raise MusterError(f"cannot requeue the job: {error}", code=1) from None
                 return say(f"cannot requeue the job: {error}") if slurm.is_batch_job(os.environ) else None
             if is_term_due:
-                deadline = time.monotonic() + _TERM_TIMEOUT
-                while not self.has_term and time.monotonic() < deadline:
-                    time.sleep(0.1)
+                self._await_term(_TERM_TIMEOUT)
                 time.sleep(_SWEEP)
+
+    def _await_term(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not (self.has_term or signal.SIGTERM in signal.sigpending()) and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def _requeue(self) -> bool:
         """Returns whether we have ended a running job."""
         asked_at = time.monotonic()
         parts = _ask(controller.PATIENCE if slurm.is_batch_job(os.environ) else 0)
-        was_cut_off, facts = time.monotonic() - asked_at > _CUT_OFF, parts[0]
-        state = facts["JobState"]
+        was_cut_off = time.monotonic() - asked_at > _CUT_OFF
+        if self.outcome.reason is Reason.COORDINATOR_LOST and slurm.is_batch_job(os.environ):
+            self._await_term(_HEAD_START)  # node 0 may be well, and it knows best who is not
+            parts = _ask(controller.PATIENCE)
+        facts, state = parts[0], parts[0]["JobState"]
         # By Slurm, by the script or by another node's muster. Until its first requeue, a job may have another's count.
         is_requeued = int(facts["Restarts"]) not in (0, slurm.requeue_count(os.environ))
-        if is_requeued and state not in ("PENDING", "COMPLETING"):
-            return False  # we were cut off for so long that it runs again
+        if is_requeued:
+            if state in ("PENDING", "COMPLETING") and self.cause is Cause.SIGNAL:
+                updates, _ = self._exclusions(parts, self._suspects(parts, was_cut_off))
+                controller.call("scontrol", stdin="".join(updates))
+            return False  # whoever did it for a lost node has seen to that node, and may have meant ours
         # scancel and the time limit bring the same TERM and the same state.
-        ran_out = facts["Reason"] == "TimeLimit" or facts.get("PreemptTime", "None") != "None"
-        if not (is_requeued or state == "RUNNING" or ran_out):
-            self.drop()
-            return False
+        is_slurms_doing = facts["Reason"] == "TimeLimit" or facts.get("PreemptTime", "None") != "None"
+        ran_out = is_slurms_doing and self.cause is Cause.SIGNAL
         suspects = self._suspects(parts, was_cut_off)
-        if not (is_requeued or self._may_requeue(facts, suspects)):
-            self.drop()
+        if not ((state == "RUNNING" or ran_out) and self._may_requeue(facts, suspects)):
+            self._drop_note()
             return False
         updates, avoided = self._exclusions(parts, suspects)
         if self.is_noted:
             requeues.note(self.launch.job_id, self.cause, avoided)
-        if is_requeued:
-            controller.call("scontrol", stdin="".join(updates))
-            return False
         # Slurm may end us before we could say more.
         say("requeueing the job" + (f", away from {fold(avoided)}" if avoided else ""))
         if kept := [name for name in suspects if name not in avoided]:
@@ -141,7 +151,7 @@ class Requeue:
                     say(f"scontrol says: {complaint}")
                 return True
             if only_if_running and facts["JobState"] != "RUNNING":
-                self.drop()
+                self._drop_note()
                 return False
         raise MusterError(complaint)
 
@@ -192,9 +202,8 @@ class Requeue:
         updates, avoided = [], []
         for facts, granted in zip(parts, slurm.components(os.environ), strict=False):
             if names := _replaceable(facts, granted, [name for name in suspects if name in granted]):
-                job = (
-                    "{HetJobId}+{HetJobOffset}".format_map(facts) if "HetJobId" in facts else controller.name_of(facts)
-                )
+                # The first component of a heterogeneous job has the id of the whole.
+                job = controller.name_of(facts) + ("+0" if facts.get("HetJobId") == facts["JobId"] else "")
                 order = f"update JobId={job} ExcNodeList={fold([*_listed(facts, 'ExcNodeList'), *names])}"
                 if set(required := _listed(facts, "ReqNodeList")) & set(names):
                     order += f" ReqNodeList={fold(name for name in required if name not in names)}"

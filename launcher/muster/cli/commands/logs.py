@@ -75,7 +75,9 @@ def _later(run: runs.Run, state: str, wanted: str | None) -> runs.Run:
     # A queued array is followed into the task that was asked for, or else into the first that starts.
     task = run.task_named(wanted)
     started = [each for each in later if each.starts and task in (None, each.label)]
-    return (started or later)[0]
+    if (found := (started or later)[0]).last.id != run.last.id:
+        queues.forget_answers()  # they are older than this start
+    return found
 
 
 class _Printer:
