@@ -179,28 +179,20 @@ def test_these_end_without_a_requeue(desk, slurm, case):
 def test_a_stopped_or_cancelled_job_does_not_come_back(desk, slurm, signal, how):
     """After USR2 the ranks are saving, until the test lets them go."""
     script = "import signal\nfor each in (15, 12): signal.signal(each, lambda *_: print('saving'))" + TRAIN
-    job = slurm.submit(f"--requeue-on {signal} {desk.write('s.py', script)}").wait_for("up ", 1)
+    desk.env["MUSTER_DEBUG"] = "1"  # the trace shows when the request to stop has arrived
+    job = slurm.submit(f"--requeue-on {signal} {desk.write('s.py', script)}").wait_for("requeues 0", 1)
     if signal == "USR2":
         slurm.login.sh(f"scancel --signal=USR2 {job.id}")
         job.wait_for("saving", 1)
     if how == "scancel":
         slurm.login.sh(f"scancel {job.id}")
     else:
-        stop = desk.start("stop", job.id, on=slurm.login)
-        until(lambda: re.search(rf"(?m)^.*pid={port_owner(slurm, stop)},", slurm.login.sh("ss -Htnp")))
+        desk.start("stop", job.id, on=slurm.login)
+        until(lambda: "stop_command" in job.log.lower(), lambda: job.log)
     job.wait_for("saving", 1)
     desk.write("enough", "")
     assert job.wait().fact("Restarts") == "0" and "requeueing" not in job.log
     assert slurm.ps() == [(job.id, "stopped")]
-
-
-def port_owner(slurm, command):
-    """The pid of a command as its host numbers it."""
-    try:
-        with open(f"/proc/{command.muster().pid}/status") as file:
-            return re.search(r"NSpid:.*\s(\d+)\n", file.read())[1]
-    except StopIteration:
-        return None
 
 
 @pytest.mark.slow
