@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import pytest
 from harness import Batch, Cluster, installed, until
@@ -123,19 +122,26 @@ def test_requeues_are_bounded_and_the_scripts_next_line_waits_for_the_end(slurm,
 
 @pytest.mark.slow
 def test_a_job_that_ends_for_a_blamed_node_is_requeued_away_from_it(desk, slurm):
-    """The blame is put in by hand; the rest is real."""
-    script = """
-    import sys
-    from dataclasses import replace
-    from muster.cli import start
-    from muster.cli.commands import run
-    spec = run.make_spec(*run.make_parser().split(["fails.py"]))
-    sys.exit(start.run(spec, lambda outcome: replace(outcome, blamed=["node3"])))
-    """
-    desk.write("fails.py", "import socket, time\nexit(3) if socket.gethostname() == 'node3' else time.sleep(600)")
-    job = slurm.sbatch("-N2 -w node2,node3", f"{sys.executable} {desk.write('blame.py', script)}")
+    job = slurm.sbatch("-N2 -w node2,node3", "muster run --health-check '[ $(hostname) != node3 ]' t.py")
     until(lambda: job.fact("ExcNodeList") == "node3", lambda: job.log)
-    assert job.fact("Restarts") == "1"
+    desk.write("enough", "")
+    slurm.start_again(job)
+    assert (job.wait().fact("ExitCode"), job.fact("Restarts")) == ("0:0", "1")
+    assert re.search(r"(?s)no ranks: .*node3.*requeued, away from node3.*attempt 0", slurm.muster("show").out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["node2", "node1"])
+def test_a_submitted_job_gets_its_spare_and_shows_each_attempts_step(desk, slurm, lost):
+    desk.write("p.py", "print('step 7')" + TRAIN)
+    job = slurm.submit("--nnodes 2 --spares 1 --progress step.([0-9]+) p.py").wait_for("up ", 2)
+    until(lambda: json.loads(slurm.muster("ps --json").out)[0]["step"] == 7)
+    slurm.kill_muster_on(lost)
+    job.wait_for("up node3", 1)
+    desk.write("enough", "")
+    assert (job.wait().fact("ExitCode"), job.fact("Restarts")) == ("0:0", "0"), job.log
+    first, second = json.loads(slurm.muster("show --json").out)["attempts"]
+    assert (first["failure"]["host"], first["step"], second["step"]) == (lost, 7, 7)
 
 
 @pytest.mark.slow

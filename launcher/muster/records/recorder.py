@@ -75,6 +75,7 @@ class Recorder:
             "started": time.time(),
         }
         self.attempts: list[dict[str, Any]] = []
+        self.last_setback: tuple[dict[str, Any], Outcome] | None = None
         node_rank = rendezvous.node_rank or 0
         self.output_log = SegmentedLog(f"{self.folder}/output.{node_rank}", self._make_folder)
         self.debug_log = SegmentedLog(f"{self.folder}/debug.{node_rank}", self._make_folder)
@@ -103,7 +104,8 @@ class Recorder:
             nodes.append({"host": node.host, "ranks": node.ranks, "spans": {"connect": [0, round(begin, 3)], **spans}})
         number = self.attempts[-1]["number"] + 1 if self.attempts else 0  # a new coordinator counts from 0 again
         attempt = {"number": number, "started": time.time(), "master": plan.master, "nodes": nodes}
-        self._close_attempt({"ended": attempt["started"]})
+        self._close_attempt(*self.last_setback or ({"ended": attempt["started"]}, None))
+        self.last_setback = None
         self.attempts = [*self.attempts[:1], *self.attempts[1:][2 - _MAX_ATTEMPTS :], attempt]
         self.job |= {"nodes": len({node.host for node in plan.nodes}), "ranks": sum(len(n.ranks) for n in plan.nodes)}
         self.job["step"] = None
@@ -122,9 +124,8 @@ class Recorder:
         self._save()
 
     def restarting(self, outcome: Outcome, verdict: str) -> None:
-        """No AttemptEnded comes if the coordinator's node was lost."""
-        self._close_attempt(self._ending(outcome, verdict), outcome)
-        self._save()
+        """No AttemptEnded comes if the coordinator's node was lost. Nor need the attempt end, if a spare was."""
+        self.last_setback = self._ending(outcome, verdict), outcome
 
     def finish(self, outcome: Outcome, verdict: str) -> None:
         ending = self._ending(outcome, verdict)
@@ -135,9 +136,9 @@ class Recorder:
         self.chores.put(None)
         self.thread.join(_FINISH_TIMEOUT)
 
-    def _close_attempt(self, ending: dict[str, Any], outcome: Outcome | None = None) -> None:
-        """Unless it has an ending already; but only the coordinator's has the usage, and that one is the best."""
-        if not self.attempts or ("ended" in self.attempts[-1] and "usage" not in ending):
+    def _close_attempt(self, ending: dict[str, Any], outcome: Outcome | None) -> None:
+        """Unless it has an ending already."""
+        if not self.attempts or "ended" in self.attempts[-1]:
             return
         hung = outcome.seconds if outcome else 0
         if outcome and outcome.failure and outcome.failure.kind is FailureKind.NODE_SILENT:

@@ -77,8 +77,8 @@ class SlurmQueue(Queue):
 def _defaults(spec: JobSpec) -> list[str]:
     resources, supervision = spec.resources, spec.supervision
     options = [f"--job-name={spec.name}"]
-    if resources.nnodes:
-        options.append("--nodes={}-{}".format(*(count + resources.spares for count in resources.nnodes)))
+    if resources.all_nodes:
+        options.append("--nodes={}-{}".format(*resources.all_nodes))
     if resources.spares or (resources.nnodes and resources.nnodes.is_elastic):
         options.append("--no-kill")  # or Slurm ends the job when one node dies
     if resources.hosts:

@@ -51,8 +51,11 @@ def prepare(launch: Launch, outcome: Outcome) -> Callable[[], None] | None:
     supervision = launch.spec.supervision
     if outcome.reason is Reason.SIGNALLED and outcome.signal == supervision.requeue_on:
         return None if launch.rendezvous.node_rank else _Requeue(launch, outcome, Cause.SIGNAL).carry_out
-    is_blamed = outcome.failure is not None and outcome.failure.host in outcome.blamed
-    if outcome.was_stopped or not (_losses(outcome) or is_blamed) or not supervision.max_requeues:
+    if (
+        outcome.was_stopped
+        or not (_losses(outcome) or _ends_for_a_blamed_node(outcome))
+        or not supervision.max_requeues
+    ):
         return None
     if not (launch.spec.record and slurm.ticket(os.environ)) or schedulers.enclosing_job(os.environ):
         return None
@@ -60,6 +63,13 @@ def prepare(launch: Launch, outcome: Outcome) -> Callable[[], None] | None:
         return _Requeue(launch, outcome, Cause.NODE).carry_out
     # Under --kill-on-bad-exit our exit would end the task whose turn it is.
     return partial(time.sleep, _HEAD_START) if slurm.is_batch_job(os.environ) else None
+
+
+def _ends_for_a_blamed_node(outcome: Outcome) -> bool:
+    """An exception is the program's, wherever it was raised; unless a check has then found a fault."""
+    root = outcome.failure
+    causes = [*outcome.faults, *([root] if root and root.kind is not FailureKind.EXCEPTION else [])]
+    return any(cause.host in outcome.blamed for cause in causes)
 
 
 def _is_our_turn(launch: Launch, outcome: Outcome) -> bool:
@@ -177,12 +187,10 @@ class _Requeue:
     def _suspects(self, parts: list[Facts], was_cut_off: bool) -> list[str]:
         """The nodes of this job to get away from, by Slurm's names for them."""
         granted = [host.name for host in slurm.hosts(os.environ)]
-        hosts, own = set(self.outcome.blamed), slurm.node_name(os.environ)
-        losses = _losses(self.outcome)
-        in_use = set(self.launch.rendezvous.names)
-        # Where srun has ended on all nodes at once, someone has cancelled the step; or Slurm has, and says why below.
-        if not in_use or not in_use <= {host for host, loss in losses if _is_of_the_transport(loss)}:
-            hosts |= {host for host, _ in losses}
+        own, in_use, losses = slurm.node_name(os.environ), set(self.launch.rendezvous.names), _losses(self.outcome)
+        hosts = {*self.outcome.blamed, *(host for host, _ in losses)}
+        if in_use and in_use <= {host for host, loss in losses if _is_of_the_transport(loss)}:
+            hosts.clear()  # srun has ended on all at once: someone has cancelled the step, or Slurm has (see below)
         silent = {host for host, loss in losses if loss.kind is FailureKind.NODE_SILENT}
         if own and silent and (was_cut_off or len(silent) >= max(2, len(in_use or granted) - 1)):
             hosts = hosts - silent | {own}  # it is we who were lost
