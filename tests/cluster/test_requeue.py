@@ -145,6 +145,16 @@ def test_a_submitted_job_gets_its_spare_and_shows_each_attempts_step(desk, slurm
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("lost", "expected"), [("node1", ["node1", "(null)"]), ("node2", ["(null)", "node2"])])
+def test_a_heterogeneous_job_excludes_the_node_in_its_component(slurm, lost, expected):
+    job = slurm.sbatch("-N1 : -N1", "muster run t.py").wait_for("up ", 2)
+    slurm.kill_muster_on(lost)
+    slurm.wait_until_pending(job)
+    assert re.findall(r"ExcNodeList=(\S+)", slurm.login.sh(f"scontrol show job {job.id}")) == expected, job.log
+    assert "is cancelled" in slurm.muster("stop t").out
+
+
+@pytest.mark.slow
 def test_a_node_that_nothing_can_replace_is_not_excluded_and_stop_cancels_the_wait(slurm):
     job = slurm.sbatch("-N2 --exclude node1", "muster run t.py").wait_for("up ", 2)
     slurm.kill_muster_on("node3")
@@ -239,7 +249,7 @@ def test_the_tasks_of_an_array_are_told_apart_and_those_that_wait_can_be_stopped
 
 def test_a_queued_job_can_be_stopped_and_one_that_scancel_removed_is_not_queued(slurm):
     first, second = (slurm.submit(f"--name {name} --hold t.py") for name in ("held", "a|long" * 20))
-    assert "is cancelled" in slurm.muster("stop held", env={"SQUEUE_PARTITION": "none"}).out
+    assert "is cancelled" in slurm.muster("stop --kill held", env={"SQUEUE_PARTITION": "none"}).out
     assert (first.fact("JobState"), second.fact("JobState")) == ("CANCELLED", "PENDING")
     assert slurm.ps()[1] == (second.id, "queued")
     slurm.login.sh(f"scancel {second.id}")

@@ -25,26 +25,23 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args(argv)
     found = runs.matching(given.job)
     active = [run for run in found if run.is_active] or found[-1:]
-    ticket = active[-1].last.ticket
-    is_array = ticket and given.job and given.job in (ticket.array, ticket.job)
-    if len(active) > 1 and not (is_array and len({run.label for run in active}) == len(active)):
-        kind = "running" if all(run.state() == "running" for run in active) else "running or queued"
-        raise MusterError(f"several {kind} jobs could be meant:{runs.listing(active)}\nGive the id of one.")
-    if len(active) > 1:  # so that no task starts in the place of one that has been stopped
-        assert ticket
-        _cancel(active, ticket._replace(job=given.job), given)
-    elif active[0].is_active and (active[0].state() == "queued" or not active[0].starts):
-        assert ticket
-        _cancel(active, ticket._replace(job=active[0].task_named(given.job) or ticket.job), given)
+    run, ticket = active[-1], active[-1].last.ticket
+    if len(active) > 1:
+        are_tasks = len({each.label for each in active}) == len(active)
+        if not (ticket and are_tasks and given.job == (ticket.array or ticket.job)):
+            kind = "running" if all(each.state() == "running" for each in active) else "running or queued"
+            raise MusterError(f"several {kind} jobs could be meant:{runs.listing(active)}\nGive the id of one.")
+        _cancel(run, ticket._replace(job=given.job), given)  # all at once, so that no task starts in another's place
+    elif ticket and (run.state() == "queued" or (run.is_active and not run.starts)):
+        _cancel(run, ticket._replace(job=run.task_named(given.job) or ticket.job), given)
     else:
-        _stop(active[0], given)
+        _stop(run, given)
     return 0
 
 
-def _cancel(found: list[runs.Run], ticket: Ticket, given: argparse.Namespace) -> None:
+def _cancel(run: runs.Run, ticket: Ticket, given: argparse.Namespace) -> None:
     """Through the scheduler, since no muster of the job runs that we could ask."""
     queues.cancel(ticket, given.kill)
-    run = found[-1]
     if run.last.is_submission and run.last.ticket == ticket and not run.tasks:
         run.last.close_submission(code=exit_status(-signal.SIGTERM), halted=True, reason=Reason.STOP_COMMAND.value)
     said = printable(f"{ticket.scheduler} job {ticket.job} ({run.last.job['name']}) is cancelled")
