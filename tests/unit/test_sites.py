@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from programs import spec_of, variables
 
 from muster import backends
-from muster.backends.slurm import follow, sbatch_options
+from muster.backends.slurm import controller, sbatch_options
 from muster.errors import MusterError
 from muster.job import devices, hosts
 from muster.schedulers import slurm
@@ -140,7 +140,7 @@ def test_slurms_own_times_and_other_values_stay():
 @given(st.text(st.characters(exclude_categories=["C", "Z"], include_characters=" "), min_size=1).map(str.strip))
 def test_no_name_or_path_of_a_job_passes_for_its_state(text):
     record = f"JobId=7 JobName={text} JobState=FAILED\n   JobState=RUNNING Reason=None\n   StdOut=/a b/{text}\n"
-    (facts,) = follow.parse(record)
+    (facts,) = controller.parse(record)
     assert (facts["JobState"], facts["StdOut"]) == ("RUNNING", f"/a b/{text}")
 
 

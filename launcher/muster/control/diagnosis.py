@@ -32,6 +32,9 @@ def of_failures(failures: Sequence[Failure], stacks: Sequence[Stack] = ()) -> Ou
     if not failures:
         return Outcome(Reason.SUCCEEDED, 0)
     root = next((each for each in failures if not each.is_consequence), failures[0])
+    if root.kind is FailureKind.FORK_SERVER_DIED or root.code == -signal.SIGKILL:
+        # Slurm clears a node that it has given up one process after another, and the agent may be the last.
+        root = next((each for each in failures if each.is_node_loss and each.host == root.host), root)
     if root.is_consequence and (odd := _mismatch(failures, stacks, root.code)):
         return Outcome(Reason.RANK_FAILED, exit_status(root.code), odd)
     if failures[0].is_consequence and not root.is_node_loss and (absent := _absent(failures, stacks)):

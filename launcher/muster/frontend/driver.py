@@ -79,7 +79,8 @@ class Connection:
         """One node's agent has ended. If it has ever spoken, it or the coordinator will say more than we could."""
 
         def check() -> None:
-            if node not in self._driver.state.greeted:
+            # By now the agents may have been started again, by another connection.
+            if self in self._driver.connections and node not in self._driver.state.greeted:
                 self._driver.handle(d.Disconnected(node, summary, code, self.stderr_tail))
 
         self._driver.loop.call_later(delay, check)

@@ -40,6 +40,7 @@ class Frontend:
         self._control_socket: ControlSocket | None = None
         self._recorder: Recorder | None = None
         self._is_over = False
+        self.had_stop_command = False  # the outcome does not show it if the job was ending already
 
     @property
     def results(self) -> dict[int, bytes]:
@@ -73,6 +74,8 @@ class Frontend:
     def post(self, message: m.Message) -> None:
         if isinstance(message, m.Restarting) and not message.outcome.node:
             self._keyboard.forget_debuggers()
+        if isinstance(message, m.Restarting) and self._recorder:
+            self._recorder.restarting(message.outcome, self.verdict(message.outcome))
         match message:
             case m.Notice() if self.is_quiet and not message.is_warning:
                 pass
@@ -93,6 +96,8 @@ class Frontend:
                 self._recorder.attempt_started(message, self.agent_delays)
             case m.AttemptEnded() if self._recorder:
                 self._recorder.attempt_ended(message, self.verdict(message.outcome))
+            case m.Step(number) if self._recorder:
+                self._recorder.step(number)
             case m.Stacks() | m.Samples() | m.Signalled() if self._control_socket:
                 self._control_socket.tell(message)
             case m.Secrets(secrets):
@@ -158,6 +163,7 @@ class Frontend:
 
     def _on_control_request(self, message: m.Message) -> None:
         if isinstance(message, m.StopJob):
+            self.had_stop_command = True
             self._stop(message)
         else:
             self._request(message)

@@ -168,6 +168,7 @@ class Supervision:
     health_timeout: float = 60.0
     stop_signals: Sequence[int] = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
     requeue_on: int | None = None
+    max_requeues: int = 5  # for lost or blamed nodes
 
 
 @dataclass(frozen=True)
