@@ -468,6 +468,14 @@ def test_a_program_that_drives_ray_is_not_started_on_every_gpu(head, how):
     assert "Give --ray-driver" in head.run(*how, ROOT / "examples/ray_train_all_reduce.py", code=2).verdict
 
 
+@pytest.mark.slow
+def test_a_submitted_sweep_is_a_ray_job_for_each_run(head):
+    script = head.desk.write("s.py", "import sys; print('run', sys.argv[1]); exit(int(sys.argv[1]))")
+    options = ("--ray-address", DASHBOARD, "--nnodes", "1", "--nproc-per-node", "1", "--each", "n=0,7,3")
+    job = head.run("submit", "--wait", *options, script, "{n}", code=7)
+    assert re.findall(r"(?m)^run (\d)$", job.out) == ["0", "7", "3"] and "1 of 3 runs succeeded" in job.verdict
+
+
 # Lost nodes.
 
 

@@ -112,7 +112,8 @@ def take(spec: JobSpec, hosts: Sequence[Host], source: str) -> Sequence[Host]:
     if least > len(hosts):
         names = fold(host.name for host in hosts)
         raise MusterError(
-            f"{spec.resources.size_options} asks for {least} nodes, but {source} has {len(hosts)}: {names}. Ask for fewer."
+            f"{spec.resources.size_options} asks for {least} nodes, "
+            f"but {source} has {len(hosts)}: {names}. Ask for fewer."
         )
     return hosts[:most]
 

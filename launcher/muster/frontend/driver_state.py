@@ -182,6 +182,8 @@ class DriverState:
         outcome = self.verdict or next(iter(troubles.values()), None) or Outcome.of_error(nobody_spoke, self.names[0])
         others = [trouble for _, trouble in sorted(troubles.items()) if trouble is not outcome]
         lost = [self.names[node] for node, each in {**self.lost, **troubles}.items() if each.reason is Reason.NODE_LOST]
+        if outcome.was_stopped or len(lost) == len(self.names):  # then it is the transports that have ended
+            lost = []
         blamed = outcome.blamed if self.verdict and outcome.blamed else list(dict.fromkeys([*self.blamed, *lost]))
         return replace(outcome, other_nodes=others, restarts=max(outcome.restarts, self.restarts), blamed=blamed)
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from muster.control.restarts import NOBODYS_FAULT
 from muster.frontend.console import Console
@@ -19,6 +20,9 @@ from muster.schedulers import platforms
 from muster.system import debug
 from muster.system.secrets import Redactor
 from muster.words import exit_status, fold_texts
+
+if TYPE_CHECKING:
+    from muster.frontend.sweep import Sweep
 
 _SAME_NOTICE = 0.3  # how long a node's notice waits for the same from the others
 _SUSPEND_DELAY = 0.1  # for the request to leave, before we stop
@@ -39,6 +43,7 @@ class Frontend:
         self._notices: list[tuple[str, str]] = []
         self._control_socket: ControlSocket | None = None
         self._recorder: Recorder | None = None
+        self._sweep: Sweep | None = None
         self._is_over = False
         self.had_stop_command = False  # the outcome does not show it if the job was ending already
 
@@ -54,9 +59,14 @@ class Frontend:
         watch_signals(self.launch.spec.supervision, self._stop, lambda number: request(m.Signal(number)))
         self.loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         early_lines = debug.send_to(lambda line: self.post(m.DebugLine(line)))
+        if self.launch.spec.runs.each:
+            from muster.frontend import sweep
+
+            self._sweep = sweep.Sweep(self.launch)
         if self.launch.spec.record:
             self._control_socket = ControlSocket(self._on_control_request)
-            self._recorder = Recorder(self.launch, self._control_socket.contact, self.redactor)
+        self._begin_run()
+        if self._control_socket and self._recorder:
             for line in early_lines:
                 self._recorder.debug(line)
             await self._control_socket.open()
@@ -106,6 +116,8 @@ class Frontend:
                 self.console.say(text := self.redactor.text(text))
                 if self._recorder:
                     self._recorder.debug(text)
+            case m.RunEnded(outcome):
+                self._end_run(outcome)
             case m.WantInput():
                 self._keyboard.want_input()
             case m.Prompt():
@@ -126,6 +138,10 @@ class Frontend:
         verdict = self.verdict(outcome)
         if self._recorder:
             self._recorder.finish(outcome, verdict)
+        if self._sweep:
+            if self._sweep.current:
+                self._sweep.end_run(outcome)
+            verdict = "\n".join(filter(None, [verdict, self._sweep.table()]))
         if outcome.failure and self.launch.spec.record:
             platforms.report_failure(self.redactor.text(verdict))
         if self._control_socket:
@@ -135,6 +151,31 @@ class Frontend:
         if verdict and show_verdict:
             self.console.say(verdict)
             await self.console.drain()
+
+    def _begin_run(self) -> None:
+        """Each run of a sweep has a record of its own."""
+        run = self._sweep.current if self._sweep else self.launch
+        socket = self._control_socket
+        self._recorder = Recorder(run, socket.contact, self.redactor) if run and socket else None
+        if run and self._sweep and not self.is_quiet:
+            self._say_for_all(self._sweep.heading())
+
+    def _end_run(self, outcome: Outcome) -> None:
+        self._keyboard.forget_debuggers()
+        verdict = self.verdict(outcome)
+        if self._sweep:
+            if verdict:
+                self._say_for_all(verdict)
+            if self._recorder:
+                self._recorder.finish(outcome, verdict)
+            next_run = self._sweep.end_run(outcome)
+            self._begin_run()
+            self._request(next_run)
+
+    def _say_for_all(self, text: str) -> None:
+        """srun and mpirun show what all nodes' frontends say in one place, and once is enough."""
+        if self.launch.rendezvous.by_hand or not self.launch.rendezvous.node_rank:
+            self._say(text)
 
     def _say(self, text: str) -> None:
         self._say_notices()

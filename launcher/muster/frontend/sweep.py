@@ -44,10 +44,11 @@ def result_of(code: int, was_stopped: bool = False) -> str:
 
 
 def table_of(spec: JobSpec, results: Sequence[Sequence[str]]) -> str:
-    """`results` has the job, the result and the time of each run that has begun."""
-    rows = [[*(name for name, _ in spec.runs.each), "JOB", "RESULT", "TIME"]]
+    """`results` has the job, the result and perhaps the time of each run that has begun."""
+    titles = ["JOB", "RESULT", "TIME"][: len(results[0])]
+    rows = [[*(name for name, _ in spec.runs.each), *titles]]
     for index in range(count := sweep.count(spec)):
-        values = map(printable, sweep.values_of(spec, index).values())
-        rows.append([*values, *(results[index] if index < len(results) else ["-", "not run", ""])])
-    done = sum(row[-2] == result_of(0) for row in rows[1:])
+        result = results[index] if index < len(results) else ["-", "not run", ""][: len(titles)]
+        rows.append([*map(printable, sweep.values_of(spec, index).values()), *result])
+    done = sum(result[1] == result_of(0) for result in results)
     return f"{done} of {counted(count, 'run')} succeeded:\n{indent(table(rows))}"

@@ -154,13 +154,17 @@ def _continued_by(record: Record, runs: list[Run]) -> Run | None:
     candidates = [
         run
         for run in reversed(runs)
-        if run.last.ticket
-        and run.last.ticket.requeues < record.ticket.requeues
-        and run.last.job["name"] == record.job["name"]
+        if run.last.ticket and run.last.ticket.requeues < record.ticket.requeues and _has_name_of(record, run.last)
     ]
     same = [run for run in candidates if run.last.job["command"] == record.job["command"]]
     unfinished = [run for run in candidates if run.last.job.get("code") != 0]
     return next(iter(same or unfinished), None)
+
+
+def _has_name_of(record: Record, earlier: Record) -> bool:
+    """A run of a sweep has its values behind the name that was submitted."""
+    name, before = record.job["name"], earlier.job["name"]
+    return bool(name == before or (earlier.is_submission and name.startswith(f"{before},")))
 
 
 def matching(wanted: str | None) -> list[Run]:

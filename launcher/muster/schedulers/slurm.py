@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from muster.job.plan import Assignment
 
 RANK_VARIABLE = "SLURM_PROCID"
+ARRAY_TASK_VARIABLE = "SLURM_ARRAY_TASK_ID"
 EXPORT_VARIABLE = "SBATCH_EXPORT"  # the default of sbatch --export
 # A requeued job keeps its id, and steps run side by side.
 _STEP_KEY = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID")

@@ -13,6 +13,7 @@ from muster.backends.ray import address, handover
 from muster.backends.ray.backend import refuse_a_driver
 from muster.backends.ray.connection import import_ray, refusal, require_ray
 from muster.errors import MusterError, say
+from muster.job import sweep
 from muster.job.environment import SUBMITTED
 from muster.job.launch import make_id
 from muster.job.spec import JobSpec
@@ -44,7 +45,7 @@ class RayQueue(Queue):
         if spec.environment.env:
             self.by_hand += f"\n# with these handed over apart: {' '.join(spec.environment.env)}"
 
-    def submit(self) -> str:
+    def submit(self) -> list[str]:
         spec = self._spec
         # `ray job stop` would kill after 3 s.
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.supervision.grace) + 5)}
@@ -52,11 +53,16 @@ class RayQueue(Queue):
         with _client(self._where) as client:
             if spec.environment.env:
                 variables[SUBMITTED] = handover.upload(client._do_request, spec.environment.env)
-            job: str = client.submit_job(
-                entrypoint=self._entry, submission_id=f"muster-{make_id()}", runtime_env=runtime
-            )
+            jobs: list[str] = []
+            for index in range(sweep.count(spec)):
+                if spec.runs.each:
+                    variables[sweep.INDEX] = str(index)
+                if index == 1:  # all runs get the copy that the first has shipped
+                    runtime["working_dir"] = client.get_job_info(jobs[0]).runtime_env["working_dir"]
+                name = f"muster-{make_id()}"
+                jobs.append(client.submit_job(entrypoint=self._entry, submission_id=name, runtime_env=runtime))
             self._dashboard: str = client.get_address()
-        return job
+        return jobs
 
     def ticket(self, job: str) -> Ticket:
         return Ticket(self.name, job, self._dashboard.rstrip("/"))
@@ -64,9 +70,9 @@ class RayQueue(Queue):
     def how_to_stop(self, job: str) -> str:
         return shlex.join(["ray", "job", "stop", "--address", self._where, job])
 
-    def follow(self, job: str) -> int:
+    def follow(self, job: str) -> dict[str, int]:
         with _client(self._where) as client:
-            return _follow(client, job)
+            return {job: _follow(client, job)}
 
 
 def _arguments(spec: JobSpec, options: list[str]) -> list[str]:

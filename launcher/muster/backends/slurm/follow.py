@@ -26,8 +26,8 @@ _ENDED = {
 _NO_TASK = "4294967294"  # what Slurm puts for %a outside an array
 
 
-def follow(job: str, cluster_options: list[str]) -> int:
-    """Returns the job's exit code; of an array, that of the first task that failed."""
+def follow(job: str, cluster_options: list[str]) -> dict[str, int]:
+    """Returns the exit code of the job, or of each of its tasks, by id."""
     offsets: dict[str, int] = {}
     ended: dict[str, Facts] = {}  # Slurm forgets a task a few minutes after its end
     pause, said_pending = 0.1, False
@@ -47,8 +47,7 @@ def follow(job: str, cluster_options: list[str]) -> int:
                 if not _copy_output(facts, offsets) and facts["JobState"] == "FAILED":
                     say(f"job {name_of(facts)} left no output at {facts.get('StdOut')}. Do the nodes have that folder?")
         if not active:
-            codes = [_exit_code(ended[name]) for name in sorted(ended, key=lambda name: (len(name), name))]
-            return next(filter(None, codes), 0)
+            return {name: _exit_code(ended[name]) for name in sorted(ended, key=lambda name: (len(name), name))}
         deadline = time.monotonic() + pause
         while time.monotonic() < deadline:
             for facts in active:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from muster.backends.queue import Queue
 from muster.backends.slurm import follow, sbatch_options
 from muster.errors import MusterError
-from muster.job import environment
+from muster.job import environment, sweep
 from muster.job.environment import SUBMITTED
 from muster.job.spec import JobSpec
 from muster.schedulers import slurm
@@ -33,6 +33,9 @@ class SlurmQueue(Queue):
         self._environ = slurm.for_sbatch(environment.without_enclosing_job(os.environ))
         self._cluster_options: list[str] = []
         lines = ["#!/bin/sh"]
+        if spec.runs.each:
+            self._command.append(_array(spec, given))
+            lines.append(f"export {sweep.INDEX}=${slurm.ARRAY_TASK_VARIABLE}")
         if env := spec.environment.env:
             # Slurm shows a script to all who ask, and its command stands in `ps`.
             self._environ[SUBMITTED] = json.dumps(env)
@@ -47,7 +50,7 @@ class SlurmQueue(Queue):
         if env:
             self.by_hand += f"\n# with these in {SUBMITTED}, as a JSON object: {' '.join(env)}"
 
-    def submit(self) -> str:
+    def submit(self) -> list[str]:
         try:
             done = subprocess.run(
                 self._command, input=os.fsencode(self._script), env=self._environ, capture_output=True
@@ -61,7 +64,7 @@ class SlurmQueue(Queue):
         if not (job or "--test-only" in self._command):
             raise MusterError("sbatch did not print the job's id. See `squeue --me` before you submit again.", code=1)
         self._cluster_options = ["-M", cluster] if cluster else []
-        return job
+        return [job] if job else []
 
     def ticket(self, job: str) -> Ticket:
         cluster = self._cluster_options[-1] if self._cluster_options else slurm.cluster_name(os.environ)
@@ -70,7 +73,7 @@ class SlurmQueue(Queue):
     def how_to_stop(self, job: str) -> str:
         return shlex.join(["scancel", *self._cluster_options, job])
 
-    def follow(self, job: str) -> int:
+    def follow(self, job: str) -> dict[str, int]:
         return follow.follow(job, self._cluster_options)
 
 
@@ -90,6 +93,13 @@ def _defaults(spec: JobSpec) -> list[str]:
     if supervision.requeue_on or _has_own_files(spec.launcher.sbatch):
         options.append("--open-mode=append")  # or a requeue wipes the output so far
     return options
+
+
+def _array(spec: JobSpec, given: Sequence[str]) -> str:
+    at_once = sbatch_options.value_of(["-a", "--array"], given) or ""
+    if not re.fullmatch(r"(?:%\d+)?", at_once):
+        raise MusterError("--each makes the array. To have at most 4 of its tasks run at once, give --array %4.")
+    return f"--array=0-{sweep.count(spec) - 1}{at_once}"
 
 
 def _has_own_files(options: Sequence[str]) -> bool:

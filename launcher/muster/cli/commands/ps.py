@@ -8,7 +8,7 @@ from typing import Any
 
 from muster.cli.parser import Parser
 from muster.records import runs
-from muster.words import printable
+from muster.words import printable, table
 
 _RECENT = 20
 
@@ -52,5 +52,4 @@ def _table(jobs: list[dict[str, Any]]) -> str:
             del columns[optional]
     rows = [list(columns)]
     rows += [["" if cell is None else str(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows)

@@ -12,7 +12,9 @@ from muster.backends.queue import Queue
 from muster.backends.slurm import sbatch_options
 from muster.cli.commands import run
 from muster.cli.start import leave_exec, muster_command
-from muster.errors import MusterError
+from muster.errors import MusterError, say
+from muster.job import sweep
+from muster.job.spec import JobSpec
 from muster.records.recorder import record_submission
 
 # These have done their work when the job is queued. The values of --env go by another way.
@@ -32,6 +34,8 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args([word for group in ours for word in group])
     leave_exec()
     spec = run.make_spec(given, command)
+    if spec.runs.watch:
+        raise MusterError("--watch is for a job that you sit at. Use it with `muster run`, in salloc if need be.")
     moves = (
         spec.environment.setup
         or spec.environment.wrapper
@@ -60,17 +64,32 @@ def main(argv: list[str]) -> int:
         print(json.dumps(queue.plan) if given.json else queue.by_hand)
         return 0
     submitted_at = time.time()
-    if job := queue.submit():
-        record_submission(spec, queue.ticket(job), submitted_at)
-    if not (given.wait and job):
-        print(json.dumps({"id": job}) if given.json else job)
+    jobs = queue.submit()
+    for index, job in enumerate(jobs):
+        record_submission(sweep.run_of(spec, index) if len(jobs) > 1 else spec, queue.ticket(job), submitted_at)
+    as_json = json.dumps({"id": jobs[0] if jobs else ""} | ({"ids": jobs} if len(jobs) > 1 else {}))
+    if not (given.wait and jobs):
+        print(as_json if given.json else "\n".join(jobs))
         return 0
-    try:
-        # Now stdout belongs to the job.
-        print(json.dumps({"id": job}) if given.json else f"muster: submitted {queue.name} job {job}", file=sys.stderr)
-        return queue.follow(job)
-    except KeyboardInterrupt:
-        raise MusterError(f"job {job} goes on; `{queue.how_to_stop(job)}` ends it.", code=130) from None
+    # Now stdout belongs to the job.
+    print(as_json if given.json else f"muster: submitted {queue.name} job {', '.join(jobs)}", file=sys.stderr)
+    return _follow(queue, jobs, spec)
+
+
+def _follow(queue: Queue, jobs: list[str], spec: JobSpec) -> int:
+    codes: dict[str, int] = {}
+    for at, job in enumerate(jobs):
+        try:
+            codes |= queue.follow(job)
+        except KeyboardInterrupt:
+            going_on = (f"job {each} goes on; `{queue.how_to_stop(each)}` ends it." for each in jobs[at:])
+            raise MusterError("\n".join(going_on), code=130) from None
+    if spec.runs.each:
+        from muster.frontend.sweep import result_of, table_of
+
+        names = jobs if codes.keys() == set(jobs) else [f"{jobs[0]}_{index}" for index in range(sweep.count(spec))]
+        say(table_of(spec, [[name, result_of(codes.get(name, 0), was_stopped=name not in codes)] for name in names]))
+    return next(filter(None, codes.values()), 0)
 
 
 def _without(groups: list[list[str]], *flags: str) -> list[str]:
