@@ -31,3 +31,10 @@ def heartbeat() -> None:
     if path := os.environ.get("MUSTER_HEARTBEAT"):
         with suppress(OSError):  # a batch job that a rank submitted inherits the name, but not the file
             os.utime(path)
+
+
+def _use_pack() -> None:
+    """For muster's own processes: where it is installed on a network file system, speed up the imports to come."""
+    from muster.caches import use_pack
+
+    use_pack()

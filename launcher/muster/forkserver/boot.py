@@ -18,10 +18,19 @@ sys.modules["__main__"] = type(sys)("__main__")  # the script's
 package = sys.modules["_muster"] = type(sys)("_muster")
 package.__path__ = [__file__.rpartition("/")[0]]
 
+
+def use_pack() -> None:
+    """The agent offers one where the libraries are on a network file system."""
+    if settings := sys.modules["posix"].environ.get(b"MUSTER_PACK"):
+        __import__("_muster.packed_imports").packed_imports.attach(settings.decode())
+
+
 if sys.argv[1] == "rank":
+    use_pack()
     rank = __import__("_muster.rank").rank.after_exec(sys.argv[2], sys.argv[3:], modules_at_start)
 else:
     startup = __import__("_muster.startup").startup.Startup()
+    use_pack()  # no sooner, or what it imports would count among the modules that every rank starts with
     link, agent = map(int, sys.argv[2:4])
     del sys.argv[:4]  # what is left is the ranks' command, which an import may look at
     # The server never returns from this; each forked rank does.

@@ -12,6 +12,7 @@ def python_calling(python: str, module: str, function: str = "main") -> list[str
     program = (
         "import gc, sys; gc.set_threshold(50_000); "  # as the command line does, to spare the imports
         "sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]; "
+        "import muster; hasattr(muster, '_use_pack') and muster._use_pack(); "  # that host may have an older muster
         f"from {module} import {function}; sys.exit({function}(*sys.argv[1:]))"
     )
     return [python, "-c", program, os.path.dirname(muster.__path__[0])]

@@ -1,0 +1,170 @@
+"""Keeps the pack of an environment that is on a network file system.
+
+Importers, in this process and below it, read the pack for themselves (forkserver/packed_imports.py). Threads here
+fetch ahead of them, and add to the pack what they found missing.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from zlib import crc32
+
+from muster.caches import pages, store
+from muster.caches.prefetch import Prefetcher, in_background
+from muster.errors import MusterError
+from muster.forkserver import pack
+from muster.forkserver.pack import Pack, stamp_of
+from muster.forkserver.packed_imports import NOTES, PackedImports, is_library
+from muster.forkserver.scratch import memory_file
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from muster.forkserver.pack import Key, Stamp
+
+_NAME = "imports.pack"
+_TICK = 0.25
+_QUIET = 5.0  # seconds without a new note, after which the imports are taken to be over
+_EXIT_TIMEOUT = 5.0
+_MAX_SIZE = 256 << 20  # a pack that has grown to this is begun anew
+_SAMPLED = 4  # processes: the fork server and its first ranks stand for the rest
+
+_keepers: dict[str, "Keeper | None"] = {}
+
+
+def keeper_of(python: str, devices: set[int]) -> "Keeper | None":
+    """None if there is no place for a pack. `devices` are those of the network file systems."""
+    if (environment := os.path.dirname(python)) not in _keepers:
+        _keepers[environment] = None
+        root = store.root(store.PACKS)
+        with suppress(OSError):
+            if store.is_usable(root):
+                _keepers[environment] = Keeper(f"{root}/{crc32(os.fsencode(environment)):08x}", devices)
+    return _keepers[environment]
+
+
+def use_for_own_imports(devices: set[int]) -> None:
+    # Process 1 is about to fork, which threads do not survive. And our descriptors must not become a closed stream's.
+    if _keepers or os.getpid() == 1 or not all(os.path.exists(f"/proc/self/fd/{fd}") for fd in (0, 1, 2)):
+        return
+    if keeper := keeper_of(sys.executable, devices):
+        notes, progress = (f"/proc/{os.getpid()}/fd/{fd}" for fd in (keeper.notes, keeper.progress))
+        PackedImports(keeper.pack, notes, progress, devices).install()
+
+
+class Keeper:
+    """Looks after the pack in `folder` until this process ends."""
+
+    def __init__(self, folder: str, devices: set[int]) -> None:
+        self._folder, self._devices = folder, devices
+        self.pack = Pack(self._open())
+        self.notes = memory_file(NOTES)
+        heard, self.progress = os.pipe()
+        self._prefetcher = Prefetcher(self.pack, heard)
+        self._noted = 0  # bytes of the notes that have been taken
+        self._learnt: dict[Key, tuple[Stamp, bytes]] = {}
+        self._known_blocks: dict[tuple[str, Stamp], set[int]] = {}
+        self._is_ending, self._has_ended = threading.Event(), threading.Event()
+        in_background(self._prefetcher.follow)
+        in_background(self._learn)
+        atexit.register(self._finish)
+
+    @property
+    def settings(self) -> str:
+        """For `packed_imports.attach`."""
+        return ",".join(map(str, [os.getpid(), self.notes, self.progress, self.pack.fd, *self._devices]))
+
+    def _open(self) -> int:
+        try:
+            fd = os.open(f"{self._folder}/{_NAME}", os.O_RDONLY)
+        except OSError:
+            return -1
+        if (status := os.fstat(fd)).st_uid != os.geteuid() or status.st_mode & 0o022:
+            os.close(fd)
+            return -1
+        return fd
+
+    def _finish(self) -> None:
+        self._is_ending.set()
+        if self._learnt or os.fstat(self.notes).st_size > self._noted:
+            self._has_ended.wait(_EXIT_TIMEOUT)
+
+    def _learn(self) -> None:
+        store.mark_used(self._folder)
+        for (path, what), (stamp, *_) in self.pack.index.items():
+            if isinstance(what, tuple):
+                self._known_blocks.setdefault((path, stamp), set()).update(what)
+        heard_at = 0.0
+        try:
+            while not self._is_ending.wait(_TICK):
+                if self._learnt and time.monotonic() - heard_at < _QUIET:
+                    self._sample_libraries()  # first, so that they come ahead of the imports that needed them
+                if self._take_notes():
+                    heard_at = time.monotonic()
+                elif self._learnt and time.monotonic() - heard_at > _QUIET:
+                    self._save()
+            self._take_notes()
+            self._save()
+        finally:
+            self._has_ended.set()
+
+    def _take_notes(self) -> bool:
+        import mmap
+
+        start = self._noted
+        try:
+            while True:
+                (key, stamp, data), self._noted = pack.unseal(self.notes, self._noted)
+                self._learnt[key] = stamp, data
+        except EOFError:
+            pass
+        except ValueError:  # a writer was killed in the middle of a note
+            self._noted = os.fstat(self.notes).st_size
+        # Each cold rank notes the same, which would add up to gigabytes.
+        if self._noted > start and (taken := self._noted - self._noted % mmap.PAGESIZE):
+            with mmap.mmap(self.notes, taken) as memory:
+                memory.madvise(mmap.MADV_REMOVE)
+        return self._noted > start
+
+    def _sample_libraries(self) -> None:
+        from muster.forkserver import tree
+
+        below = sorted(tree.descendants(os.getpid()), key=lambda process: process.started)
+        for pid in [os.getpid(), *(process.pid for process in below[:_SAMPLED])]:
+            found: dict[str, set[int]] = {}
+            for path, blocks in pages.touched_blocks(pid, self._devices):
+                found.setdefault(path, set()).update(blocks)
+            for path, blocks in found.items():
+                with suppress(OSError):
+                    known = self._known_blocks.setdefault((path, stamp := stamp_of(os.stat(path))), set())
+                    if is_library(path) and (new := blocks - known):
+                        known |= new
+                        self._learnt[path, tuple(sorted(new))] = stamp, b""
+
+    def _save(self) -> None:
+        current = Pack(self._open())  # another node may have learnt the same by now
+        try:
+            new = {key: each for key, each in self._learnt.items() if current.read(key, each[0]) is None}
+            if any(isinstance(what, str) for _, what in new):
+                with store.draft(self._folder, _NAME) as file:
+                    pack.write(file, [*self._still_good(current, new), *((key, *each) for key, each in new.items())])
+                store.prune()
+        except FileExistsError:  # it is another node's turn
+            self._is_ending.wait(_QUIET)
+            return
+        except (OSError, MusterError):  # the next launch tries again
+            pass
+        finally:
+            if current.fd >= 0:
+                os.close(current.fd)
+        self._learnt = {}
+
+    def _still_good(self, old: Pack, new: "dict[Key, tuple[Stamp, bytes]]") -> "Iterator[tuple[Key, Stamp, bytes]]":
+        if old.index and os.fstat(old.fd).st_size < _MAX_SIZE:
+            for key, (stamp, *_) in old.index.items():
+                if key not in new and (key, stamp) not in self._prefetcher.outdated:
+                    if (data := old.read(key, stamp)) is not None:
+                        yield key, stamp, data
