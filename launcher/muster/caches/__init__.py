@@ -35,6 +35,12 @@ def offer_pack(python: str, environ: MutableMapping[str, str]) -> None:
             environ["MUSTER_PACK"] = keeper.settings
 
 
+def before_restart() -> None:
+    """A restart, like a launch, is to see what has changed on the file server."""
+    if packs := sys.modules.get(f"{__name__}.packs"):
+        packs.ask_again()
+
+
 def _devices(places: list[str], environ: Mapping[str, str]) -> set[int]:
     return set() if environ.get("MUSTER_NO_PACK", "0") not in ("", "0") else network_devices(places)
 

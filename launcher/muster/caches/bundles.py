@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import platform
 import shutil
 import struct
 import time
@@ -18,6 +19,7 @@ from muster.extensions.folders import is_shared, others_can_write
 from muster.system import files
 
 _MAX_SIZE = 1 << 30  # of the bundles that a node unpacks; older ones are dropped
+_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError)
 _QUIET_NS = 1_000_000_000
 # `dynamo` holds shapes that earlier runs have met, which would change what is compiled. The headers go by themselves.
 _NOT_CARRIED = ("locks", "dynamo", "precompiled_headers")
@@ -37,7 +39,7 @@ def machine_key(python: str, environ: Mapping[str, str]) -> str:
         "torch": cuda.torch_source("version.py"),
         "triton": cuda.torch_source("../triton/__init__.py"),
         "compiler": compiler and [os.path.realpath(compiler), os.path.getsize(compiler)],
-        "libc": os.confstr("CS_GNU_LIBC_VERSION"),
+        "libc": platform.libc_ver(),
         "gpus": [sorted(models), files.read("/sys/module/nvidia/version")],  # kernels are tuned to the model
         # A kernel for the CPU is written for a width of vectors and a number of threads, which shape its sums.
         "vectors": environ.get("ATEN_CPU_CAPABILITY"),
@@ -76,23 +78,23 @@ class Bundles:
                     for name in bundle.namelist():
                         self._unpack(bundle, name)
                     self._published.update(bundle.namelist())
-            except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):  # it is damaged
+            except _DAMAGE:
                 with suppress(OSError):
                     os.unlink(path)
             except OSError:  # it has been pruned, or the disk is full
                 continue
 
-    def publish(self, since: int, quiet: bool) -> None:
-        """What has been written since then. With `quiet`, only what has not changed for a moment."""
+    def publish(self, since: int, quiet: bool) -> bool:
+        """What has been written since then; with `quiet`, if it has not changed for a moment. False if there is none."""
         until = time.time_ns() - (_QUIET_NS if quiet else -_QUIET_NS)
         if not (batches := [*self._new_files(since, until)]):
-            return
+            return False
         for path in self._unseen():
-            with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as bundle:
+            with suppress(OSError, *_DAMAGE), zipfile.ZipFile(path) as bundle:
                 self._published.update(names := bundle.namelist())
                 self._published.update(os.path.dirname(name) for name in names if name.startswith(_GRAPHS))
         if not (members := [name for batch in batches if self._is_new(batch[-1]) for name in batch]):
-            return
+            return False
         name = f"{time.time_ns():020}.zip"
         with (
             store.draft(self._folder, name) as file,
@@ -107,6 +109,7 @@ class Bundles:
         self._seen.add(f"{self._folder}/{name}")
         self._published.update(members)
         store.prune(environ=self._environ)
+        return True
 
     def _unseen(self) -> list[str]:
         """The oldest first."""

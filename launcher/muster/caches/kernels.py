@@ -21,7 +21,7 @@ from muster.errors import MusterError
 from muster.forkserver.search_path import changed_at
 from muster.job.spec import Program
 from muster.system.files import listing
-from muster.system.folders import answers, home
+from muster.system.folders import answers, cache_home, home
 from muster.system.waiting import in_thread, within
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _INTERVAL, _MAX_INTERVAL = 2.0, 60.0
 _RESTORE_TIMEOUT = 60.0  # after which the ranks start, and use what has come by then
 _EXIT_TIMEOUT, _EXIT_TRIES = 15.0, 10
+_TROUBLE = (OSError, ValueError, MusterError)
 _SWITCHES = ("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "TORCH_COMPILE_FORCE_DISABLE_CACHES")
 
 
@@ -43,7 +44,7 @@ def local_folders(environ: Mapping[str, str], inherited: Mapping[str, str]) -> d
         folders["headers"] = f"{default}/precompiled_headers"  # these never follow the variable
     if not any(map(inherited.get, ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_CACHE_MANAGER"))):
         folders["triton"] = environ.get("TRITON_CACHE_DIR") or f"{home(environ)}/.triton/cache"
-    return folders
+    return {tool: os.path.abspath(folder) for tool, folder in folders.items()}
 
 
 def _inductors_default(environ: Mapping[str, str]) -> str:
@@ -84,33 +85,34 @@ class Kernels:
     def _restore(self) -> bool:
         """False if there is nothing to carry, or nowhere to carry it."""
         root = store.root(store.KERNELS, self._environ)
-        if not answers(root):
+        if not answers(cache_home(self._environ)):
             return False
         self._folders = local_folders(self._environ, self._inherited)
         if self._folders and any(folder.startswith(f"{root}/{self._name}-") for folder in listing(root)):
-            with suppress(OSError):
+            with suppress(*_TROUBLE):
                 self._open().restore()
         return bool(self._folders)
 
     def _watch(self) -> None:
         interval = _INTERVAL
         while not self._is_ending.wait(interval):
-            start = time.thread_time()
-            with suppress(OSError, MusterError):
-                if self._has_compiled():
-                    self._open().publish(self._began, quiet=True)
-            # To look through a large cache is to take a small share of one core.
-            interval = min(_MAX_INTERVAL, max(_INTERVAL, (time.thread_time() - start) * 50))
-        for _ in range(_EXIT_TRIES):
-            try:
-                if self._has_compiled():
-                    self._open().publish(self._began, quiet=False)
-            except FileExistsError:  # another node is publishing, most likely the same
-                time.sleep(0.3)
-            except (OSError, MusterError):
-                return
-            else:
-                return
+            start, has_published = time.thread_time(), False
+            with suppress(*_TROUBLE):
+                has_published = self._publish(quiet=True)
+            # To look through a large cache in vain is to take a very small share of one core.
+            interval = (
+                _INTERVAL if has_published else min(_MAX_INTERVAL, _INTERVAL + (time.thread_time() - start) * 200)
+            )
+        with suppress(*_TROUBLE):
+            for _ in range(_EXIT_TRIES):
+                try:
+                    self._publish(quiet=False)
+                    return
+                except FileExistsError:  # another node is publishing, most likely the same
+                    time.sleep(0.3)
+
+    def _publish(self, quiet: bool) -> bool:
+        return self._has_compiled() and self._open().publish(self._began, quiet)
 
     def _has_compiled(self) -> bool:
         """Inductor puts each graph's code into one of its top folders, and Triton makes a folder for each kernel."""

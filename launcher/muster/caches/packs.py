@@ -29,7 +29,7 @@ _NAME = "imports.pack"
 _TICK = 0.25
 _QUIET = 5.0  # seconds without a new note, after which the imports are taken to be over
 _EXIT_TIMEOUT = 5.0
-_MAX_SIZE = 256 << 20  # a pack that has grown to this is begun anew
+_MAX_SIZE = 512 << 20  # a pack that has grown to this is begun anew
 _SAMPLED = 4  # processes: the fork server and its first ranks stand for the rest
 
 _keepers: dict[str, "Keeper | None"] = {}
@@ -52,7 +52,12 @@ def use_for_own_imports(devices: set[int]) -> None:
         return
     if keeper := keeper_of(sys.executable, devices):
         notes, progress = (f"/proc/{os.getpid()}/fd/{fd}" for fd in (keeper.notes, keeper.progress))
-        PackedImports(keeper.pack, notes, progress, devices).install()
+        PackedImports(keeper.pack, notes, progress, keeper.refreshed, devices).install()
+
+
+def ask_again() -> None:
+    for keeper in filter(None, _keepers.values()):
+        keeper.prefetcher.begin()
 
 
 class Keeper:
@@ -61,21 +66,23 @@ class Keeper:
     def __init__(self, folder: str, devices: set[int]) -> None:
         self._folder, self._devices = folder, devices
         self.pack = Pack(self._open())
-        self.notes = memory_file(NOTES)
+        self.notes, self.refreshed = memory_file(NOTES), memory_file("refreshed")
         heard, self.progress = os.pipe()
-        self._prefetcher = Prefetcher(self.pack, heard)
+        self.prefetcher = Prefetcher(self.pack, heard, self.refreshed)
         self._noted = 0  # bytes of the notes that have been taken
         self._learnt: dict[Key, tuple[Stamp, bytes]] = {}
         self._known_blocks: dict[tuple[str, Stamp], set[int]] = {}
         self._is_ending, self._has_ended = threading.Event(), threading.Event()
-        in_background(self._prefetcher.follow)
+        in_background(self.prefetcher.follow)
         in_background(self._learn)
         atexit.register(self._finish)
 
     @property
     def settings(self) -> str:
         """For `packed_imports.attach`."""
-        return ",".join(map(str, [os.getpid(), self.notes, self.progress, self.pack.fd, *self._devices]))
+        return ",".join(
+            map(str, [os.getpid(), self.notes, self.progress, self.refreshed, self.pack.fd, *self._devices])
+        )
 
     def _open(self) -> int:
         try:
@@ -165,6 +172,6 @@ class Keeper:
     def _still_good(self, old: Pack, new: "dict[Key, tuple[Stamp, bytes]]") -> "Iterator[tuple[Key, Stamp, bytes]]":
         if old.index and os.fstat(old.fd).st_size < _MAX_SIZE:
             for key, (stamp, *_) in old.index.items():
-                if key not in new and (key, stamp) not in self._prefetcher.outdated:
+                if key not in new and (key, stamp) not in self.prefetcher.outdated:
                     if (data := old.read(key, stamp)) is not None:
                         yield key, stamp, data

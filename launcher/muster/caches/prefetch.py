@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from muster.forkserver.attributes import refresh
 from muster.forkserver.pack import GROUP, LISTING, Pack, stamp_of
 
 TYPE_CHECKING = False
@@ -37,14 +38,21 @@ def in_background(function: Callable[[], object]) -> None:
 
 
 class Prefetcher:
-    """Follows the numbers of groups that importers write to the pipe `progress`."""
+    """Follows the numbers of groups that importers write to the pipe `progress`. Tells them through `refreshed`."""
 
-    def __init__(self, pack: Pack, progress: int) -> None:
+    def __init__(self, pack: Pack, progress: int, refreshed: int) -> None:
         self.outdated: set[tuple[Key, Stamp]] = set()
         self._pack, self._progress, self._keys = pack, progress, list(pack.index)
-        self._fetched: set[int] = set()
+        self._refreshed = refreshed
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._workers: set[object] = set()
+        self.begin()
+
+    def begin(self) -> None:
+        """What the server has said until now no longer counts."""
+        os.ftruncate(self._refreshed, 0)
+        self._unrefreshed = dict(self._pack.paths)
+        self._fetched: set[int] = set()
 
     def follow(self) -> None:
         while numbers := os.read(self._progress, 4096):
@@ -77,6 +85,9 @@ class Prefetcher:
     def _visit(self, key: "Key") -> None:
         (path, what), stamp = key, self._pack.index[key][0]
         try:
+            if (number := self._unrefreshed.pop(path, None)) is not None:
+                refresh(path)
+                os.pwrite(self._refreshed, b"\1", number)
             is_same = stamp_of(os.stat(path)) == stamp
         except FileNotFoundError:
             is_same = False

@@ -25,8 +25,8 @@ def root(kind: str, environ: Mapping[str, str] = os.environ) -> str:
 
 
 def is_usable(folder: str) -> bool:
-    """Makes the folder. False if it is stalled or read-only, or someone else could have put code in it."""
-    return answers(folder) and make_private(folder)
+    """Makes a root. False if it is stalled or read-only, or someone else could have put code in it."""
+    return answers(os.path.dirname(folder)) and make_private(folder)
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def prune(
     errors = {}
     for kind, description in _DESCRIPTIONS.items():
         found = []
-        for folder in listing(root(kind, environ)) if answers(root(kind, environ)) else []:
+        for folder in listing(root(kind, environ)) if answers(cache_home(environ)) else []:
             with suppress(OSError):  # another job is pruning too
                 found.append((os.stat(folder).st_mtime, sum(map(os.path.getsize, listing(folder))), folder))
         used = 0

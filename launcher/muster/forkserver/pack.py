@@ -1,7 +1,7 @@
 """A pack: what earlier launches read from a network file system as they imported, in one file.
 
-Each entry stands for one file or folder, and holds only while `stat` says of that what it said then. So nothing here
-is ever trusted to be current. The stat is quick, since the agent has asked the same a moment before (caches/packs.py).
+Each entry stands for one file or folder, and holds only while the file server says of that what it said then. So every
+launch asks about every file that it uses, but the agent asks ahead, and about many at once (caches/prefetch.py).
 
     mark      the format's version
     index     sealed; by key: the stamp, the place in the index, and the offset, size and checksum of the data
@@ -70,6 +70,7 @@ class Pack:
                 self.index, self.start = unseal(fd, len(_MARK))
         except (OSError, EOFError, ValueError):
             pass
+        self.paths = {path: entry[1] for (path, _), entry in self.index.items()}  # each with a number of its own
 
     def read(self, key: Key, stamp: Stamp) -> bytes | None:
         """None unless the entry is there, is whole, and was made when its file had this stamp."""

@@ -10,10 +10,12 @@ import io
 import marshal
 import os
 import sys
-from os import scandir, stat  # as they are now, whatever the script patches
+from contextlib import suppress
+from os import pread, scandir, stat  # as they are now, whatever the script patches
 from time import time_ns
 from types import FunctionType
 
+from .attributes import refresh
 from .pack import GROUP, LISTING, TEXT, Pack, encode, seal, stamp_of
 
 TYPE_CHECKING = False
@@ -36,30 +38,39 @@ def is_library(path: str) -> bool:
 
 
 def attach(settings: str) -> None:
-    """`settings` are the agent's process id, three of its descriptors, and the devices of the network."""
-    agent, notes, progress, pack, *devices = map(int, settings.split(","))
+    """`settings` are the agent's process id, four of its descriptors, and the devices of the network."""
+    agent, notes, progress, refreshed, pack, *devices = map(int, settings.split(","))
     folder = f"/proc/{agent}/fd"
     try:
         if NOTES not in os.readlink(f"{folder}/{notes}"):  # we are in another namespace of processes
             return
-        fd = os.open(f"{folder}/{pack}", os.O_RDONLY) if pack >= 0 else -1
+        refreshed, pack = (os.open(f"{folder}/{fd}", os.O_RDONLY) if fd >= 0 else fd for fd in (refreshed, pack))
     except OSError:
         return
-    PackedImports(Pack(fd), f"{folder}/{notes}", f"{folder}/{progress}", set(devices)).install()
+    PackedImports(Pack(pack), f"{folder}/{notes}", f"{folder}/{progress}", refreshed, set(devices)).install()
 
 
 class PackedImports:
-    """`notes` is a file to append new entries to. `progress` is a pipe, which hears of each group that we reach."""
+    """`notes` is a file to append new entries to. `progress` is a pipe, which hears of each group that we reach.
 
-    def __init__(self, pack: Pack, notes: str, progress: str, devices: set[int]) -> None:
+    The file `refreshed` has a byte for each of the pack's paths, which is 1 once the agent has asked the server.
+    """
+
+    def __init__(self, pack: Pack, notes: str, progress: str, refreshed: int, devices: set[int]) -> None:
         self._pack, self._notes, self._progress, self._devices = pack, notes, progress, devices
+        self._refreshed, self._unrefreshed = refreshed, dict(pack.paths)
         self._reached: set[int] = set()
         self._listings: dict[str, tuple[Stamp, dict[str, bool | None]]] = {}
 
     def install(self) -> None:
         machinery: Any = sys.modules["_frozen_importlib_external"]
         loader_class, finder_class = machinery.SourceFileLoader, machinery.FileFinder
-        plain_data, plain_fill, plain_is_file = loader_class.get_data, finder_class._fill_cache, machinery._path_isfile
+        plain_data, plain_fill = loader_class.get_data, finder_class._fill_cache
+        plain_stat, plain_is_file = machinery._path_stat, machinery._path_isfile
+
+        def path_stat(path: Any) -> Any:
+            self._refresh(path)
+            return plain_stat(path)
 
         def get_data(loader: Any, path: Any) -> Any:
             if type(loader) is loader_class and type(path) is str and type(source := loader.path) is str:
@@ -71,7 +82,8 @@ class PackedImports:
             return plain_data(loader, path)
 
         def fill_cache(finder: Any) -> None:
-            if (names := self._listing(finder.path)) is None:
+            # To list a folder a second time is to look for something new.
+            if finder._path_cache or (names := self._listing(finder.path)) is None:
                 plain_fill(finder)
             else:
                 finder._path_cache = set(names)
@@ -83,7 +95,8 @@ class PackedImports:
                 return False
             return plain_is_file(path)
 
-        loader_class.get_data, finder_class._fill_cache, machinery._path_isfile = get_data, fill_cache, is_file
+        loader_class.get_data, finder_class._fill_cache = get_data, fill_cache
+        machinery._path_stat, machinery._path_isfile = path_stat, is_file
         for folder in sys.path:  # these were listed before we came, but the agent is to hear of them
             self._listing(folder)
 
@@ -123,11 +136,21 @@ class PackedImports:
             self._reached.add(group)
             _tell(self._progress, group.to_bytes(4, "little"))
         try:
+            self._refresh(path)
             status = stat(path)
         except (OSError, ValueError):
             return None
         is_settled = time_ns() - status.st_ctime_ns > SETTLED_NS
         return stamp_of(status) if is_settled and status.st_dev in self._devices else None
+
+    def _refresh(self, path: str) -> None:
+        """Once in each process, unless the agent has been quicker."""
+        if (number := self._unrefreshed.pop(path, None)) is not None:
+            with suppress(OSError):  # the script has closed the descriptor
+                if pread(self._refreshed, 1, number) == b"\1":
+                    return
+            with suppress(OSError):  # the caller's own stat is about to fail too
+                refresh(path)
 
     def _note(self, key: Key, stamp: Stamp, data: bytes) -> None:
         _tell(self._notes, seal((key, stamp, data)))
@@ -203,13 +226,9 @@ def _is_current(bytecode: bytes, source: Stamp) -> bool:
 
 def _tell(path: str, message: bytes) -> None:
     """It never waits, and keeps no descriptor, which the script could close and use for a file of its own."""
-    try:
+    with suppress(OSError):
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
-    except OSError:
-        return
-    try:
-        os.write(fd, message)
-    except OSError:
-        pass
-    finally:
-        os.close(fd)
+        try:
+            os.write(fd, message)
+        finally:
+            os.close(fd)
