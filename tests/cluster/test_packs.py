@@ -101,11 +101,11 @@ def test_the_next_launch_opens_no_module_and_yet_sees_every_change(libraries):
     expected = share.plain()
     assert share.run().reports == expected
     assert len(share.opened()) > MODULES
-    made = share.pack.stat()
+    made = share.pack.read_bytes()
     for options in ([], ["--cold"]):
         assert share.run(*options).reports == expected
         assert set(share.opened()) == {"raises.py"}  # for the traceback
-    assert share.pack.stat().st_ino == made.st_ino
+    assert share.pack.read_bytes() == made
 
     before = (site / "edited.py").stat()
     (site / "edited.py").write_text("VALUE = 2")  # in place, with the same size and time
@@ -154,8 +154,8 @@ def test_a_pack_that_is_damaged_or_that_others_can_write_is_not_used(libraries):
     whole = share.pack.read_bytes()
     assert b"VALUE = 1" in whole
     for damaged in (
-        whole[:20],
-        whole[:40] + bytes(99) + whole[139:],
+        whole[:14] + b"\xff" * 8 + whole[22:],
+        whole[:-99] + bytes(99),
         whole[:-999],
         whole.replace(b"VALUE = 1", b"VALUE = 9"),
     ):
@@ -187,6 +187,14 @@ def test_musters_own_imports_are_packed_too(share):
     first = len(share.opened())
     share.run()
     assert len(share.opened()) < first / 4
+
+    # A little that is new is added at the end, where it disturbs no node that is reading.
+    before = share.pack.read_bytes()
+    share.desk.write("job.py", "import muster.api.discover")
+    share.run()
+    assert len(after := share.pack.read_bytes()) > len(before) and after[99 : len(before)] == before[99:]
+    share.run()
+    assert not any(name.startswith("discover") for name in share.opened())
 
 
 def test_a_rank_that_notes_its_imports_can_still_start_cold(share):

@@ -16,7 +16,7 @@ from muster.caches import bundles
 from muster.extensions import machine
 
 SCRIPT = """
-    import _json, getpass, json, os, pathlib, sys, tempfile, time
+    import getpass, json, os, pathlib, sys, tempfile, time
     inductor = pathlib.Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
     triton = pathlib.Path(os.environ.get("TRITON_CACHE_DIR") or pathlib.Path.home() / ".triton/cache")
     found = {str(path.relative_to(top)): path.read_bytes()[:200].decode("latin1") for top in (inductor, triton) for path in top.rglob("*") if path.is_file()}
@@ -119,6 +119,12 @@ def test_compiled_kernels_are_kept_within_the_bound_and_cleaned(desk):
     assert published(desk)
     desk.run("clean", env={"MUSTER_CACHE_SIZE": "1K"})
     assert published(desk) == []
+
+
+def test_a_warm_rank_can_pickle_what_inductor_makes_its_keys_of(desk):
+    """pickle looks for it in each of sys.modules in turn, and `torch.classes` raises if it comes too early."""
+    desk.write("job.py", "import pickle, torch; pickle.dumps(torch.contiguous_format)")
+    assert "cold" not in desk.run("run", "job.py").err
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ class Bundles:
                 continue
 
     def publish(self, since: int, quiet: bool) -> bool:
-        """What has been written since then; with `quiet`, if it has not changed for a moment. False if there is none."""
+        """What has been written since then; with `quiet`, if it has rested for a moment. False if there is none."""
         until = time.time_ns() - (_QUIET_NS if quiet else -_QUIET_NS)
         if not (batches := [*self._new_files(since, until)]):
             return False
@@ -96,16 +96,11 @@ class Bundles:
         if not (members := [name for batch in batches if self._is_new(batch[-1]) for name in batch]):
             return False
         name = f"{time.time_ns():020}.zip"
-        with (
-            store.draft(self._folder, name) as file,
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle,
-        ):
-            for member in members:
-                if _GROUP in member:
-                    with open(self._path(member), "rb") as group:
-                        bundle.writestr(member, group.read().replace(self._in_json(member), _HERE))
-                else:
-                    bundle.write(self._path(member), member)
+        with store.turn(self._folder) as draft:
+            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle:
+                for member in members:
+                    self._add(bundle, member)
+            store.put_in_place(draft, name)
         self._seen.add(f"{self._folder}/{name}")
         self._published.update(members)
         store.prune(environ=self._environ)
@@ -134,6 +129,13 @@ class Bundles:
         folder = self._local[tool]
         folders = [os.path.dirname(folder), folder] if tool == "headers" else [folder]
         return not any(os.path.exists(each) and others_can_write(each) for each in folders)
+
+    def _add(self, bundle: zipfile.ZipFile, member: str) -> None:
+        if _GROUP in member:
+            with open(self._path(member), "rb") as group:
+                bundle.writestr(member, group.read().replace(self._in_json(member), _HERE))
+        else:
+            bundle.write(self._path(member), member)
 
     def _unpack(self, bundle: zipfile.ZipFile, member: str) -> None:
         tool, *parts = member.split("/")

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from zlib import crc32
 
 from muster.caches import pages, store
@@ -23,12 +23,14 @@ from muster.forkserver.scratch import memory_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import BinaryIO
+
     from muster.forkserver.pack import Key, Stamp
 
 _NAME = "imports.pack"
 _TICK = 0.25
 _QUIET = 5.0  # seconds without a new note, after which the imports are taken to be over
-_EXIT_TIMEOUT = 5.0
+_EXIT_TIMEOUT = 15.0
 _MAX_SIZE = 512 << 20  # a pack that has grown to this is begun anew
 _SAMPLED = 4  # processes: the fork server and its first ranks stand for the rest
 
@@ -84,9 +86,9 @@ class Keeper:
             map(str, [os.getpid(), self.notes, self.progress, self.refreshed, self.pack.fd, *self._devices])
         )
 
-    def _open(self) -> int:
+    def _open(self, flags: int = os.O_RDONLY) -> int:
         try:
-            fd = os.open(f"{self._folder}/{_NAME}", os.O_RDONLY)
+            fd = os.open(f"{self._folder}/{_NAME}", flags)
         except OSError:
             return -1
         if (status := os.fstat(fd)).st_uid != os.geteuid() or status.st_mode & 0o022:
@@ -97,7 +99,8 @@ class Keeper:
     def _finish(self) -> None:
         self._is_ending.set()
         if self._learnt or os.fstat(self.notes).st_size > self._noted:
-            self._has_ended.wait(_EXIT_TIMEOUT)
+            with suppress(KeyboardInterrupt):
+                self._has_ended.wait(_EXIT_TIMEOUT)
 
     def _learn(self) -> None:
         store.mark_used(self._folder)
@@ -113,8 +116,8 @@ class Keeper:
                     heard_at = time.monotonic()
                 elif self._learnt and time.monotonic() - heard_at > _QUIET:
                     self._save()
-            self._take_notes()
-            self._save()
+            if self._take_notes() or self._learnt:
+                self._save()
         finally:
             self._has_ended.set()
 
@@ -132,7 +135,7 @@ class Keeper:
             self._noted = os.fstat(self.notes).st_size
         # Each cold rank notes the same, which would add up to gigabytes.
         if self._noted > start and (taken := self._noted - self._noted % mmap.PAGESIZE):
-            with mmap.mmap(self.notes, taken) as memory:
+            with suppress(OSError), mmap.mmap(self.notes, taken) as memory:
                 memory.madvise(mmap.MADV_REMOVE)
         return self._noted > start
 
@@ -152,26 +155,43 @@ class Keeper:
                         self._learnt[path, tuple(sorted(new))] = stamp, b""
 
     def _save(self) -> None:
-        current = Pack(self._open())  # another node may have learnt the same by now
         try:
-            new = {key: each for key, each in self._learnt.items() if current.read(key, each[0]) is None}
-            if any(isinstance(what, str) for _, what in new):
-                with store.draft(self._folder, _NAME) as file:
-                    pack.write(file, [*self._still_good(current, new), *((key, *each) for key, each in new.items())])
+            with self._latest() as latest:  # another node may have learnt the same by now
+                is_news = any(isinstance(key[1], str) for key, _, _ in self._lacking(latest))
+            if is_news:
+                with store.turn(self._folder) as draft, self._latest() as latest:
+                    self._write(latest, draft)
                 store.prune()
         except FileExistsError:  # it is another node's turn
             self._is_ending.wait(_QUIET)
             return
         except (OSError, MusterError):  # the next launch tries again
             pass
-        finally:
-            if current.fd >= 0:
-                os.close(current.fd)
         self._learnt = {}
 
-    def _still_good(self, old: Pack, new: "dict[Key, tuple[Stamp, bytes]]") -> "Iterator[tuple[Key, Stamp, bytes]]":
-        if old.index and os.fstat(old.fd).st_size < _MAX_SIZE:
-            for key, (stamp, *_) in old.index.items():
-                if key not in new and (key, stamp) not in self.prefetcher.outdated:
-                    if (data := old.read(key, stamp)) is not None:
-                        yield key, stamp, data
+    @contextmanager
+    def _latest(self) -> Iterator[Pack]:
+        fd = self._open(os.O_RDWR)
+        try:
+            yield Pack(fd)
+        finally:
+            if fd >= 0:
+                os.close(fd)
+
+    def _lacking(self, old: Pack) -> "Iterator[tuple[Key, Stamp, bytes]]":
+        return ((key, stamp, data) for key, (stamp, data) in self._learnt.items() if old.read(key, stamp) is None)
+
+    def _write(self, old: Pack, draft: "BinaryIO") -> None:
+        new = list(self._lacking(old))
+        gone = self.prefetcher.outdated | {(key, old.index[key][0]) for key, _, _ in new if key in old.index}
+        kept = {key: entry for key, entry in old.index.items() if (key, entry[0]) not in gone}
+        live = sum(size for _, _, _, size, _ in kept.values())
+        if live > _MAX_SIZE:
+            kept = {}
+        if kept and live > os.fstat(old.fd).st_size / 2:
+            with open(old.fd, "r+b", buffering=1 << 20, closefd=False) as file:
+                pack.extend(file, kept, new)
+        else:  # most of it is out of date
+            found = ((key, stamp, old.read(key, stamp)) for key, (stamp, *_) in kept.items())
+            pack.extend(draft, {}, [*((key, stamp, data) for key, stamp, data in found if data is not None), *new])
+            store.put_in_place(draft, _NAME)

@@ -8,7 +8,7 @@ import marshal
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -65,9 +65,8 @@ class Prefetcher:
     def _fetch(self, keys: "list[Key]") -> None:
         if not keys:
             return
-        pack = self._pack
-        (_, _, first, _, _), (_, _, last, size, _) = pack.index[keys[0]], pack.index[keys[-1]]
-        self._tasks.put(partial(os.pread, pack.fd, last + size - first, pack.start + first))
+        for offset, size in _joined(self._pack.index[key][2:4] for key in keys):
+            self._tasks.put(partial(os.pread, self._pack.fd, size, offset))
         for key in keys:
             self._tasks.put(partial(self._visit, key))
         for _ in range(_THREADS - len(self._workers)):
@@ -101,14 +100,8 @@ class Prefetcher:
                 self._tasks.put(partial(_look_into_packages, path, names[share::_LOOKERS]))
 
     def _read_blocks(self, path: str, blocks: tuple[int, ...]) -> None:
-        pieces: list[list[int]] = []  # each with its size and offset
-        for block in blocks:
-            if pieces and sum(pieces[-1]) == block * BLOCK and pieces[-1][0] < _PIECE:
-                pieces[-1][0] += BLOCK
-            else:
-                pieces.append([BLOCK, block * BLOCK])
         library = _Library(path)
-        for size, offset in pieces:
+        for offset, size in _joined((block * BLOCK, BLOCK) for block in blocks):
             self._tasks.put(partial(library.read, size, offset))
 
 
@@ -126,6 +119,17 @@ class _Library:
     def __del__(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
+
+
+def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Offsets and sizes, with neighbours made one."""
+    pieces: list[tuple[int, int]] = []
+    for offset, size in ranges:
+        if pieces and sum(pieces[-1]) == offset and pieces[-1][1] < _PIECE:
+            pieces[-1] = pieces[-1][0], pieces[-1][1] + size
+        else:
+            pieces.append((offset, size))
+    return pieces
 
 
 def _look_into_packages(site: str, names: list[str]) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
 PACKS, KERNELS = "packs", "kernels"
-DRAFT = ".draft"
+_DRAFT = ".draft"
 _ABANDONED = 120  # seconds without a write, after which a draft's writer is taken for dead
 _DESCRIPTIONS = {PACKS: "the pack of imports", KERNELS: "the compiled kernels"}
 
@@ -30,26 +30,32 @@ def is_usable(folder: str) -> bool:
 
 
 @contextmanager
-def draft(folder: str, name: str) -> Iterator[BinaryIO]:
-    """A file that appears by that name once it is whole. Raises FileExistsError while another node writes here.
+def turn(folder: str) -> Iterator[BinaryIO]:
+    """The sole right to write in the folder, and a draft, which is discarded unless it is given to `put_in_place`.
 
-    So 500 nodes that have all learnt the same thing write it once.
+    Raises FileExistsError during another node's turn. So 500 nodes that have all learnt the same thing write it once.
     """
     if not make_private(folder):
         raise PermissionError(folder)
-    path = os.path.join(folder, DRAFT)
+    path = os.path.join(folder, _DRAFT)
     with suppress(FileNotFoundError):
         if time.time() - os.stat(path).st_mtime > _ABANDONED:
             os.unlink(path)
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(fd, "wb", buffering=1 << 20) as file:
-            yield file
-        os.replace(path, os.path.join(folder, name))
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(path)
-        raise
+    with open(path, "xb", buffering=1 << 20, opener=lambda path, flags: os.open(path, flags, 0o600)) as draft:
+        try:
+            yield draft
+        finally:
+            if not draft.closed:
+                with suppress(OSError):
+                    os.unlink(path)
+
+
+def put_in_place(draft: BinaryIO, name: str) -> None:
+    """That ends the turn."""
+    draft.flush()
+    os.fsync(draft.fileno())
+    os.replace(draft.name, os.path.join(os.path.dirname(draft.name), name))
+    draft.close()
 
 
 def mark_used(folder: str) -> None:

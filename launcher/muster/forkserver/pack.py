@@ -3,15 +3,17 @@
 Each entry stands for one file or folder, and holds only while the file server says of that what it said then. So every
 launch asks about every file that it uses, but the agent asks ahead, and about many at once (caches/prefetch.py).
 
-    mark      the format's version
+    header    the format's version, and where the index is
+    data      in the order of first use
     index     sealed; by key: the stamp, the place in the index, and the offset, size and checksum of the data
-    data      in the order of the index, which is the order of first use
+
+New entries are added at the end with a new index, so whoever is reading by the old one is not disturbed.
 """
 
 from __future__ import annotations
 
 import marshal
-from os import pread
+from os import SEEK_END, fsync, pread
 from zlib import crc32
 
 TYPE_CHECKING = False
@@ -24,10 +26,12 @@ if TYPE_CHECKING:
     # The path to stat, and what is kept of it: its TEXT, its LISTING, or the path of its bytecode.
     # For a native library, that is only the numbers of the blocks that were used.
     Key = tuple[str, str | tuple[int, ...]]
+    Index = dict[Key, tuple[Stamp, int, int, int, int]]
 
 TEXT, LISTING = "text", "listing"
 GROUP = 64  # entries are fetched this many at a time
 _MARK = b"muster pack 1\n"
+_HEADER = len(_MARK) + 8
 _SEAL = 8  # bytes ahead of a sealed value: its length and its checksum
 _MAX_SEALED = 1 << 27
 _MARSHAL_VERSION = 4  # the agent's Python need not be the job's
@@ -63,12 +67,11 @@ class Pack:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.index: dict[Key, tuple[Stamp, int, int, int, int]] = {}
-        self.start = 0  # of the data
+        self.index: Index = {}
         try:
-            if pread(fd, len(_MARK), 0) == _MARK:
-                self.index, self.start = unseal(fd, len(_MARK))
-        except (OSError, EOFError, ValueError):
+            if (header := pread(fd, _HEADER, 0)).startswith(_MARK):
+                self.index, _ = unseal(fd, int.from_bytes(header[len(_MARK) :], "little"))
+        except (OSError, EOFError, ValueError, OverflowError):
             pass
         self.paths = {path: entry[1] for (path, _), entry in self.index.items()}  # each with a number of its own
 
@@ -78,17 +81,21 @@ class Pack:
             return None
         _, _, offset, size, checksum = entry
         try:
-            data = pread(self.fd, size, self.start + offset)
+            data = pread(self.fd, size, offset)
         except OSError:  # another node has replaced the pack, and the server has let go of this one
             return None
         return data if crc32(data) == checksum else None
 
 
-def write(file: BinaryIO, entries: Iterable[tuple[Key, Stamp, bytes]]) -> None:
-    index: dict[Key, tuple[Stamp, int, int, int, int]] = {}
-    pieces, offset = [], 0
+def extend(file: BinaryIO, kept: Index, entries: Iterable[tuple[Key, Stamp, bytes]]) -> None:
+    """Adds to a pack, or to an empty file. Of the entries that it has, only those in `kept` still count."""
+    index = {key: (entry[0], place, *entry[2:]) for place, (key, entry) in enumerate(kept.items())}
+    offset = file.seek(max(_HEADER, file.seek(0, SEEK_END)))
     for key, stamp, data in entries:
         index[key] = stamp, len(index), offset, len(data), crc32(data)
-        pieces.append(data)
-        offset += len(data)
-    file.writelines([_MARK, seal(index), *pieces])
+        offset += file.write(data)
+    file.write(seal(index))
+    file.flush()
+    fsync(file.fileno())  # or the header could reach the server first
+    file.seek(0)
+    file.write(_MARK + offset.to_bytes(8, "little"))
