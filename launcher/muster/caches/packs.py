@@ -98,7 +98,7 @@ class Keeper:
 
     def _finish(self) -> None:
         self._is_ending.set()
-        if self._learnt or os.fstat(self.notes).st_size > self._noted:
+        if os.fstat(self.notes).st_size > self._noted or self._learnt:  # in the order in which a note moves
             with suppress(KeyboardInterrupt):
                 self._has_ended.wait(_EXIT_TIMEOUT)
 
@@ -127,8 +127,9 @@ class Keeper:
         start = self._noted
         try:
             while True:
-                (key, stamp, data), self._noted = pack.unseal(self.notes, self._noted)
+                (key, stamp, data), end = pack.unseal(self.notes, self._noted)
                 self._learnt[key] = stamp, data
+                self._noted = end
         except EOFError:
             pass
         except ValueError:  # a writer was killed in the middle of a note
