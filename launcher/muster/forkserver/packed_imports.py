@@ -130,7 +130,7 @@ class PackedImports:
 
     def _stamp(self, key: Key) -> Stamp | None:
         """The present one, or None for a file that is not for the pack."""
-        if not is_library(path := key[0]):
+        if type(path := key[0]) is not str or not is_library(path):
             return None
         if (entry := self._pack.index.get(key)) and (group := entry[1] // GROUP) not in self._reached:
             self._reached.add(group)

@@ -58,7 +58,10 @@ def answers(path: str) -> bool:
         if probe.is_alive() and (f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/")):
             return False
     probe = Thread(target=_ask_the_server, args=(path,), daemon=True)
-    probe.start()
+    try:
+        probe.start()
+    except RuntimeError:  # from 3.12, Python starts no thread once it has begun to exit
+        return True
     probe.join(_STALL_TIMEOUT)
     if probe.is_alive():
         _stuck[path] = probe
