@@ -13,6 +13,7 @@ import chart
 import psutil
 from front_doors import accelerate
 from measure import ROOT, Bench, family
+from new_node import compiled, network
 from supervision import edit_loop, floor, inside, spare, sweep
 from swarm import free_port, swarm
 
@@ -216,6 +217,8 @@ SUITES = {
         output,
         hosts,
         slurm,
+        network,
+        compiled,
         cold_build,
         warm_build,
         ray,
@@ -229,7 +232,7 @@ SUITES = {
         scale,
     )
 }
-NEED_ROOT = ("hosts", "slurm", "warm_build", "ray", "spare", "scale")
+NEED_ROOT = ("network", "hosts", "slurm", "warm_build", "ray", "spare", "scale")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from muster.agent.membership import Membership
 from muster.agent.node import Node
 from muster.agent.node_setup import prepare_node
 from muster.agent.ranks import Ranks, Uplink
+from muster.caches import before_restart
 from muster.control import diagnosis
 from muster.errors import MusterError
 from muster.forkserver import wire
@@ -66,6 +67,8 @@ class Agent:
                 self.node.fork_server.close()
             if self.is_leaving:
                 self.membership.disconnect()
+            if self.node:
+                await self.node.kernels.close()
 
     def request(self, message: m.Message) -> None:
         """From the frontend."""
@@ -157,7 +160,7 @@ class Agent:
                 node.late_variables |= await node.builds.prepare(imports)
 
         try:
-            await together(preload(), build())
+            await together(preload(), build(), node.kernels.restore())
         except MusterError as error:
             return error
         return None
@@ -229,6 +232,8 @@ class Agent:
             known = {*node.fork_server.environ, *node.late_variables}
             if assignment.placement.nnodes > 1 and "GLOO_SOCKET_IFNAME" not in known:
                 node.late_variables |= await self.membership.gloo_variables(assignment.master_addr)
+            if self.ranks:
+                before_restart()
             await node.fork_server.warm()
             if not self.ending.done():
                 self.ranks = ranks

@@ -58,7 +58,10 @@ class ForkServerClient:
     async def warm(self) -> list[str]:
         """Wait until ranks can be forked from the files as they are now. Returns what is preloaded."""
         if self.ready.done() and not self.ready.exception():
-            if not await in_thread(unchanged, self.sources | self.loaded) or self.stale:
+            # On a network file system, each file may be a request.
+            files, shares = [*(self.sources | self.loaded).items()], 16 if "MUSTER_PACK" in self.environ else 1
+            checks = (in_thread(unchanged, dict(files[share::shares])) for share in range(shares))
+            if not all(await asyncio.gather(*checks)) or self.stale:
                 self._start()
         while (preloaded := await asyncio.shield(self.ready)) is None:
             self._start()

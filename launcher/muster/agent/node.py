@@ -10,6 +10,8 @@ from muster.agent.health import Health
 from muster.agent.logs import Logs
 from muster.agent.node_setup import NodeSetup
 from muster.agent.scan_ahead import denylist_of
+from muster.caches import offer_pack
+from muster.caches.kernels import Kernels
 from muster.errors import MusterError
 from muster.extensions.builds import Builds
 from muster.forkserver import wire
@@ -57,6 +59,7 @@ class Node:
 
         environ |= self.builds.environment() | setup.bindings[0].variables  # those are the same for every rank
         environ["MUSTER_HEARTBEAT"] = path_of(self._heartbeat_file)
+        offer_pack(setup.python, environ)
         if program.call:
             write_all(call := memory_file("call"), program.call)
             environ["MUSTER_CALL"] = path_of(call)
@@ -82,6 +85,7 @@ class Node:
         self.fork_server = ForkServerClient(
             setup.python, program.command, environ, config, denylist_of(spec), on_event, say, program.flags
         )
+        self.kernels = Kernels(program, setup.python, environ, inherited=setup.environ)
         self.gpus = devices.granted(setup.environ)[1][: len(setup.bindings)]  # by local rank
         # Of several agents on a node, one check is enough.
         is_first = not launch.local_task or launch.local_task.local_rank == 0

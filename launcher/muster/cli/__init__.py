@@ -33,6 +33,7 @@ COMMANDS = {
     "shims": "write torchrun, deepspeed and accelerate commands that call muster",
     "completion": "print a shell completion script",
 }
+_LAUNCHES = ("run", "torchrun", "deepspeed", "accelerate", "python")
 
 
 def main(*argv: str) -> int:
@@ -48,13 +49,17 @@ def main(*argv: str) -> int:
         if command not in COMMANDS:
             raise _unknown(command)
         gc.set_threshold(50_000)  # at Python's 700, a tenth of our start would go to collecting
+        if command in _LAUNCHES:
+            from muster.caches import use_pack
+
+            use_pack()
         code = _run(command, rest)
         if sys.stdout:
             sys.stdout.flush()
         return code
     except MusterError as error:
         say(str(error))
-        if command in ("run", "torchrun", "deepspeed", "accelerate", "python"):
+        if command in _LAUNCHES:
             from muster.schedulers.platforms import report_failure
 
             report_failure(str(error))

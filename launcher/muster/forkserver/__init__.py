@@ -8,6 +8,7 @@ rank uses a module that was imported under other settings than its own import wo
 
     server     the loop: fork, signal, reap, sweep
     startup    what runs before the script: site, sitecustomize, profilers
+    pack       what earlier launches imported from a network file system (packed_imports, attributes)
     scan       reads the script to learn what to import ahead (statements, packages)
     preload    imports it, and rejects what no fork may inherit (traces)
     recorder   writes down in a journal what each module reads and does meanwhile (watchers, hooks)

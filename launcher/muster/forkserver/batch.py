@@ -51,9 +51,10 @@ class Batch:
         if name in self.entries:
             return
         self.entries[entry.name] = entry
-        self.modules.update(entry.modules)
         for event in entry.events:
             if not isinstance(event, str):
                 self.effects.append((entry.name, event))
             elif event not in self.entries:
                 self._visit(event, entries, hidden)
+        # In sys.modules, a module comes after those that it imports. pickle searches them in that order.
+        self.modules.update(entry.modules)

@@ -38,6 +38,8 @@ _CHORES = {
     ("_frozen_importlib_external", "set_data"),
     ("importlib._bootstrap_external", "set_data"),
     (f"{__package__}.reports", "send"),
+    (f"{__package__}.packed_imports", "_tell"),
+    (f"{__package__}.attributes", "refresh"),
     ("tempfile", "_get_default_tempdir"),
     ("ctypes.util", "find_library"),
     ("platform", "_syscmd_file"),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from muster.agent import preload_denylist
 from muster.agent.strays import end_strays
+from muster.caches import store
 from muster.cli import options, settings
 from muster.cli.on_every_node import ask_every_node
 from muster.cli.parser import Parser
@@ -21,11 +22,11 @@ from muster.words import beneath, printable, size_text
 def main(argv: list[str]) -> int:
     parser = Parser(
         "clean",
-        "End what dead jobs left running, remove stale Ray placement groups, and prune builds and records.",
+        "End what dead jobs left running, remove stale Ray placement groups, and prune caches and records.",
         "muster clean --dry-run",
     )
     parser.add_argument("job", nargs="?", metavar="JOB", help="only end what this job left, on all its hosts")
-    parser.add_argument("--all", action="store_true", help="remove every build and record that is not in use")
+    parser.add_argument("--all", action="store_true", help="remove every cache and record that is not in use")
     parser.add_argument("--dry-run", action="store_true", help="say what would be done")
     parser.add_argument("--json", action="store_true", help="print as JSON")
     options.add_placement(parser, taken=["nproc-per-node"])
@@ -49,6 +50,7 @@ def main(argv: list[str]) -> int:
         builds = cache.prune(given.all, dry_run)
         pruned: dict[str, Mapping[str, str | None]] = {
             "builds": {_describe(entry): error for entry, error in builds.items()},
+            "caches": store.prune(given.all, dry_run),
             "records": {
                 f"the record of job {os.path.basename(folder)}": error
                 for folder, error in records.prune(given.all, dry_run).items()
