@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from importlib.util import find_spec
 
 from . import wire
+from .hooks import after_import
 from .reports import Reporter
 
 TYPE_CHECKING = False
@@ -16,29 +16,16 @@ if TYPE_CHECKING:
 
 
 class MpiWatch:
-    """An import finder that waits for mpi4py.MPI."""
+    """Waits for the import of mpi4py.MPI, which is never preloaded."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
 
     def install(self) -> None:
-        sys.meta_path.insert(0, self)
+        after_import("mpi4py.MPI", self._on_import)
         atexit.register(self._at_exit)  # the first to be registered runs last
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "mpi4py.MPI":
-            return None
-        sys.meta_path.remove(self)
-        if spec := find_spec(name):
-            self.loader, spec.loader = spec.loader, self  # type: ignore[assignment]
-        return spec
-
-    def create_module(self, spec: Any) -> Any:
-        return self.loader.create_module(spec)  # type: ignore[union-attr]
-
-    def exec_module(self, mpi: Any) -> None:
-        self.loader.exec_module(mpi)  # type: ignore[union-attr]
-        mpi = sys.modules["mpi4py.MPI"]
+    def _on_import(self, mpi: Any) -> None:
         finalize = mpi.Finalize
 
         def Finalize() -> None:
