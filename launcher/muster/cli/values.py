@@ -69,6 +69,19 @@ def signal_number(text: str) -> int:
     return int(signal.Signals[name])
 
 
+def requeue_signals(text: str) -> dict[str, int | None]:
+    """Two fields of Supervision: the scheduler's warning, and what the ranks get in its place."""
+    first, colon, second = text.partition(":")
+    warning = signal_number(first)
+    for_ranks = signal_number(second) if colon else warning
+    if warning == signal.SIGTERM != for_ranks:
+        raise ArgumentTypeError(
+            "TERM cannot be turned into another signal, since it must still end the ranks and their children; "
+            "have the scheduler warn with USR1"
+        )
+    return {"requeue_on": warning, "save_on": None if for_ranks == warning else for_ranks}
+
+
 def names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
