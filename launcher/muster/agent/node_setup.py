@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Mapping
 
-from muster import schedulers
+from muster import forkserver, schedulers
 from muster.agent.binding import Binding, bind
 from muster.errors import MusterError
 from muster.job import devices, environment, variables
@@ -16,6 +16,9 @@ from muster.schedulers import mpi, slurm
 from muster.system import address
 from muster.system.dataclass import dataclass
 from muster.system.files import read, which
+
+# It holds a sitecustomize.py, which gives a Python that a program starts what any other rank has.
+_WAY_INTO_PYTHON = os.path.join(os.path.dirname(forkserver.__file__), "path")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class NodeSetup:
     nproc_per_node: int
     bindings: list[Binding]  # by local rank
     slurm_cpus: int | None  # the node's, where each rank is to see itself as a task of Slurm's
+    one_device_each: bool  # a rank sees only its own, which is then its device 0
+
+    def device_variables(self, local_rank: int) -> dict[str, str]:
+        return devices.narrow([local_rank], self.environ) | {"LOCAL_RANK": "0"} if self.one_device_each else {}
 
 
 def prepare_node(launch: Launch) -> NodeSetup:
@@ -54,12 +61,17 @@ def prepare_node(launch: Launch) -> NodeSetup:
     if not spec.ray.driver:
         environ |= variables.node_variables(launch, local_world_size, environ)
     environ |= _network_variables(launch, environ)
+    if program.kind == "program":
+        environ["PYTHONPATH"] = ":".join(filter(None, [_WAY_INTO_PYTHON, environ.get("PYTHONPATH")]))
     slurm_cpus = None
     is_task_of_the_users = task and not launch.driven  # then it has true ones already
     if slurm.job_id(environ) and spec.dialect.ranks_are_tasks and not (is_task_of_the_users or spec.ray.driver):
         slurm_cpus = slurm.cpus_on_node(environ) or len(os.sched_getaffinity(0))
         environ = slurm.without_task_shape(environ)
-    return NodeSetup(python, environ, nproc, bind(spec, local_world_size, environ), slurm_cpus)
+    one_device_each = spec.ranks.virtual_local_rank
+    if not spec.ray.driver:
+        one_device_each |= devices.has_slice_for_each(local_world_size, environ)
+    return NodeSetup(python, environ, nproc, bind(spec, local_world_size, environ), slurm_cpus, one_device_each)
 
 
 def _inherited(launch: Launch) -> dict[str, str]:

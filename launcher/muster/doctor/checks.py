@@ -8,6 +8,7 @@ import resource
 import shlex
 import shutil
 import socket
+import tempfile
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,8 +19,10 @@ from muster.extensions import checks, folders, machine, mpi, tasks
 from muster.extensions.checks import Finding, first_error, first_line, pip_install
 from muster.extensions.child import Interpreter, TaskFailed
 from muster.extensions.cuda import Cuda, cuda_major, header_version
+from muster.job.devices import has_slice_for_each
 from muster.schedulers.mpi import flavour_of
 from muster.system.files import listing
+from muster.system.waiting import together
 from muster.words import counted
 
 GIB = 1 << 30
@@ -28,8 +31,8 @@ GIB = 1 << 30
 class Checks:
     """The checks of this node. Each is a method that returns a Finding."""
 
-    def __init__(self, interpreter: Interpreter, mpi_flavour: str | None) -> None:
-        self._interpreter, self._mpi_flavour = interpreter, mpi_flavour
+    def __init__(self, interpreter: Interpreter, mpi_flavour: str | None, timeout: float) -> None:
+        self._interpreter, self._mpi_flavour, self._timeout = interpreter, mpi_flavour, timeout
         self._environ, self._python = interpreter.environ, interpreter.python
         self._described = asyncio.ensure_future(interpreter.call(tasks.describe))
 
@@ -142,11 +145,30 @@ class Checks:
 
     async def all_reduce(self) -> Finding:
         try:
-            backends = await self._interpreter.call(probes.all_reduce)
+            backends, gpus = await self._interpreter.call(probes.all_reduce)
         except TaskFailed as error:
             return Finding("all_reduce", "fault", first_line(str(error)), CURES["all_reduce"])
         nodes = counted(int(self._environ["WORLD_SIZE"]), "node")
-        return Finding("all_reduce", "ok", f"{' and '.join(backends)}, {nodes}")
+        found = Finding("all_reduce", "ok", f"{' and '.join(backends)}, {nodes}")
+        if gpus < 2 or has_slice_for_each(gpus, self._environ):  # NCCL does not join slices
+            return found
+        try:  # in less than the check's time, so that a hang here is not taken for the network's
+            bandwidth = await asyncio.wait_for(self._bandwidth(gpus), self._timeout / 2)
+        except (TaskFailed, asyncio.TimeoutError) as error:
+            why = first_line(str(error)) or f"no answer in {self._timeout / 2:g} s"
+            cure = "muster doctor --only all_reduce --env NCCL_P2P_DISABLE=1  # if that works, turn off PCIe ACS"
+            return Finding("all_reduce", "fault", f"nccl fails among the node's {gpus} GPUs: {why}", cure)
+        return found._replace(text=f"{found.text}; nccl among a node's {gpus} GPUs", bandwidth=bandwidth / 1e9)
+
+    async def _bandwidth(self, gpus: int) -> float:
+        measured: list[float] = []
+
+        async def measure(gpu: int) -> None:
+            measured.append(await self._interpreter.call(probes.all_reduce_within_node, gpu, gpus, f"{folder}/store"))
+
+        with tempfile.TemporaryDirectory() as folder:
+            await together(*map(measure, range(gpus)))
+        return min(measured)
 
     async def ninja(self) -> Finding:
         return checks.ninja(await self._facts(), self._python)

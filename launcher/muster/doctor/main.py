@@ -13,7 +13,8 @@ from muster.system.files import which
 async def examine(python: str, names: list[str], timeout: float, mpi_flavour: str | None) -> None:
     if not which(python, os.environ):  # every other check would only repeat that
         names = ["python"]
-    known = checks.Checks(Interpreter(python, dict(os.environ), os.getcwd(), os.getcwd()), mpi_flavour).by_name()
+    interpreter = Interpreter(python, dict(os.environ), os.getcwd(), os.getcwd())
+    known = checks.Checks(interpreter, mpi_flavour, timeout).by_name()
     findings = await asyncio.gather(*(checks.run(name, known[name], timeout) for name in names))
     print(json.dumps({"host": socket.gethostname(), "findings": findings}), flush=True)
     os._exit(0)  # Python would wait for the thread of a check that hangs

@@ -6,14 +6,16 @@ from typing import Any
 from muster.extensions.checks import Finding
 from muster.words import counted, fold
 
+_SLOW = 0.75  # of the best node's bandwidth
+
 
 def summarize(nodes: Mapping[str, list[Finding]]) -> dict[str, Any]:
     checks: dict[str, dict[Finding, list[str]]] = {}
-    for host, findings in sorted(nodes.items()):
+    for host, findings in sorted(_with_bandwidths(nodes).items()):
         for finding in findings:
             checks.setdefault(finding.check, {}).setdefault(finding, []).append(host)
     folded = [
-        {**finding._asdict(), "hosts": hosts}
+        {"check": finding.check, "level": finding.level, "text": finding.text, "cure": finding.cure, "hosts": hosts}
         for groups in checks.values()
         for finding, hosts in sorted(groups.items(), key=lambda group: -len(group[1]))
     ]
@@ -23,6 +25,21 @@ def summarize(nodes: Mapping[str, list[Finding]]) -> dict[str, Any]:
         "findings": folded,
         "differences": [check for check, groups in checks.items() if len(groups) > 1],
     }
+
+
+def _with_bandwidths(nodes: Mapping[str, list[Finding]]) -> dict[str, list[Finding]]:
+    """No two nodes measure the same. So each says the range of its kind: the fast nodes, or those well behind."""
+    measured = [finding for findings in nodes.values() for finding in findings if finding.bandwidth]
+    best = max((finding.bandwidth for finding in measured), default=0)
+    kinds: dict[tuple[str, bool], list[Finding]] = {}
+    for finding in measured:
+        kinds.setdefault((finding.text, finding.bandwidth < best * _SLOW), []).append(finding)
+    worded: dict[Finding, Finding] = {}
+    for (text, _), kind in kinds.items():
+        speeds = [finding.bandwidth for finding in kind]
+        ends = dict.fromkeys(f"{speed:.{0 if speed >= 10 else 2}f}" for speed in (min(speeds), max(speeds)))
+        worded |= dict.fromkeys(kind, kind[0]._replace(text=f"{text} at {' to '.join(ends)} GB/s", bandwidth=0))
+    return {host: [worded.get(finding, finding) for finding in findings] for host, findings in nodes.items()}
 
 
 def render(summary: Mapping[str, Any]) -> str:

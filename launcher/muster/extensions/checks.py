@@ -13,6 +13,7 @@ class Finding(NamedTuple):
     level: Literal["ok", "warning", "fault"]
     text: str
     cure: str = ""  # a shell command
+    bandwidth: float = 0  # in GB/s. It is not in the text, which is to be equal on nodes that are alike
 
     def __str__(self) -> str:
         return f"{self.text}\n  To cure it: {self.cure}" if self.cure else self.text

@@ -6,11 +6,13 @@ This runs before every launch, so it reads a few folders and starts no process.
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from muster.errors import MusterError
 from muster.extensions.folders import cache_root
+from muster.forkserver import torch_build
 from muster.system.files import listing, read, which
+from muster.system.sites import prefix_of, site_folders, torch_source
 
 _SYSTEM = ("/usr", "/")  # compilers search these anyway, and naming them breaks #include_next
 _MACHINE = os.uname().machine
@@ -22,9 +24,9 @@ class Cuda:
 
     def __init__(self, python: str, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        prefix = os.path.dirname(os.path.dirname(which(python, environ) or python))
-        self._sites = sites = list(_site_folders(prefix, environ))
-        self._torch_cuda = _torch_cuda(self.torch_source("version.py"))
+        prefix = prefix_of(python, environ)
+        self._sites = sites = list(site_folders(prefix, environ))
+        self._torch_cuda = torch_build.versions(self.torch_source("version.py")).get("cuda", "").partition(".")[0]
         self.wheels = [
             wheel
             for site in sites
@@ -43,8 +45,7 @@ class Cuda:
         self.nccl = next((root for root in roots if _holding(root, "nccl.h")), None)
 
     def torch_source(self, name: str) -> str:
-        """The start of one of torch's files."""
-        return next(filter(None, (read(f"{site}/torch/{name}") for site in self._sites)), "")
+        return torch_source(self._sites, name)
 
     def variables(self) -> dict[str, str]:
         chosen = {"CUDA_HOME": self.toolkit, "CUDNN_PATH": self.cudnn, "NCCL_HOME": self.nccl}
@@ -69,8 +70,10 @@ class Cuda:
 
         # Unlike CPATH, these are searched last: a wheel's cuda_runtime.h must not replace nvcc's own.
         paths = {"C_INCLUDE_PATH": includes, "CPLUS_INCLUDE_PATH": includes, "LIBRARY_PATH": libraries}
-        # Only what torch loads anyway: the toolkit's libraries would shadow those that it was built with.
-        paths["LD_LIBRARY_PATH"] = wheel_libraries
+        # The linker writes these into what it builds. LD_LIBRARY_PATH would change what everything else loads, too:
+        # it comes before a library's RUNPATH and the system's folders, by which a site's torch finds the site's NCCL.
+        linked = [root for root in roots if root in (self.cudnn, self.nccl, *self.wheels)] if self.wheels else []
+        paths["LD_RUN_PATH"] = [folder for root in linked for folder in _library_folders(root)]
         for name, folders in paths.items():
             if folders:
                 chosen[name] = os.pathsep.join(unique([*self._entries(name), *folders]))
@@ -137,30 +140,6 @@ def header_version(root: str, header: str, *macros: str) -> str:
     """The values that a header gives these macros, joined by dots."""
     words = read(f"{_holding(root, header)}/{header}").split()
     return ".".join(words[words.index(macro) + 1] for macro in macros if macro in words[:-1])
-
-
-def _site_folders(prefix: str, environ: Mapping[str, str]) -> Iterator[str]:
-    yield from filter(os.path.isabs, environ.get("PYTHONPATH", "").split(os.pathsep))
-    lines = (line.partition("=") for line in read(f"{prefix}/pyvenv.cfg").splitlines())
-    venv = {key.strip(): value.strip() for key, _, value in lines}
-    versions = [os.path.basename(path) for path in listing(f"{prefix}/lib") if "/lib/python3." in path]
-    prefixes = [prefix]
-    if venv.get("include-system-site-packages", "true") == "true":
-        base = os.path.dirname(venv.get("home", f"{prefix}/bin"))
-        prefixes += [f"{environ.get('HOME')}/.local", f"{base}/local", base]
-    folders = (
-        f"{root}/lib/{version}/{kind}-packages"
-        for root in prefixes
-        for version in versions
-        for kind in ("site", "dist")
-    )
-    yield from dict.fromkeys(map(os.path.realpath, filter(os.path.isdir, folders)))
-
-
-def _torch_cuda(text: str) -> str | None:
-    """The major version of the CUDA that torch was built with."""
-    values = [line.partition("=")[2].strip(" '\"") for line in text.splitlines() if line.startswith("cuda")]
-    return values[0].partition(".")[0] if values and values[0] != "None" else None
 
 
 def cuda_major(root: str) -> str:

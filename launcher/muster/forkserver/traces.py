@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import packages
+from . import packages, torch_build
+from .hooks import caller
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Traces:
             raise Tripped(f"its import leaves the native thread {name} running", will_recur=False)
         version = sys.modules.get("torch.version")
         if getattr(version, "hip", None) or getattr(version, "xpu", None):
-            raise Tripped("warm start is untested with ROCm and XPU builds")
+            raise Tripped(torch_build.UNTESTED)  # an editable install gets past the look at its files
         with suppress(OSError):  # not loaded, so not started
             cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
             if cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
@@ -85,6 +86,9 @@ class Nvml:
                 self._library.nvmlInit_v2()
                 self.own |= (_threads() | _channels()) - before
                 recorder.effect(self._library.nvmlInit_v2)
+                # pynvml keeps the function, so we shall not see the next module that starts NVML through it.
+                if keeper := recorder.journal.entries.get(caller(2 if caller(1) == "ctypes" else 1)):
+                    keeper.events.append(self._library.nvmlInit_v2)
             return plain(library, name)
 
         recorder.hooks.replace(their_ctypes.CDLL, "__getitem__", look_up)

@@ -8,30 +8,31 @@ from functools import partial
 from muster.errors import MusterError
 from muster.system import files, nvidia
 
-# The innermost comes first: HIP's list counts within ROCr's.
-VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+VARIABLES = _CUDA, _HIP, _ROCR, _ZE = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
 
 
 def granted(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     """The variable that selects devices here, and the entries that it holds or could hold."""
-    for variable in VARIABLES:
+    # A ROCm build of torch goes by the first of its three that is set. HIP's list and CUDA's count within ROCr's.
+    for variable in (_HIP, _ROCR, _CUDA, _ZE) if _goes_by_rocm(environ) else (_CUDA, _ZE):
         if variable in environ:
             entries = [entry.strip() for entry in environ[variable].split(",")] + [""]
             # CUDA reads up to the first entry that is no device.
             end = next(i for i, entry in enumerate(entries) if entry in ("", "NoDevFiles") or entry[0] == "-")
             return variable, entries[:end]
-    for variable, count in (
-        (VARIABLES[0], nvidia.count),
-        (VARIABLES[1], _amd),
-        (VARIABLES[3], partial(_intel, environ)),
-    ):
+    for variable, count in ((_CUDA, nvidia.count), (_HIP, _amd), (_ZE, partial(_intel, environ))):
         if found := count():
             return variable, [str(index) for index in range(found)]
-    return VARIABLES[0], []
+    return _CUDA, []
 
 
 def narrow(positions: Sequence[int], environ: Mapping[str, str]) -> dict[str, str]:
-    """The variable that leaves only those of the granted devices in sight."""
+    """The variables that leave only those of the granted devices in sight."""
     variable, entries = granted(environ)
     if not entries and variable not in environ:  # no accelerator: the slots are only numbers
         return {variable: ",".join(map(str, positions))}
@@ -40,7 +41,16 @@ def narrow(positions: Sequence[int], environ: Mapping[str, str]) -> dict[str, st
             f"slot {max(positions)} was asked for, but only {len(entries)} GPUs are granted "
             f"({variable}={','.join(entries)}). Ask for fewer, or for slots below {len(entries)}."
         )
-    return {variable: ",".join(entries[position] for position in positions) if entries else environ[variable]}
+    narrowed = {variable: ",".join(entries[position] for position in positions) if entries else environ[variable]}
+    if entries and _CUDA in environ and variable != _CUDA:  # HIP's runtime reads it too, and vLLM compares them
+        narrowed[_CUDA] = narrowed[_HIP] if variable == _HIP else ",".join(map(str, range(len(positions))))
+    return narrowed
+
+
+def has_slice_for_each(ranks: int, environ: Mapping[str, str]) -> bool:
+    """Whether there are MIG slices to deal out. Of several, a process can use only the first."""
+    entries = environ.get(_CUDA, "").split(",")
+    return 1 < ranks <= len(entries) and all(entry.strip().startswith("MIG-") for entry in entries)
 
 
 def count_ranks(nproc_per_node: int | str | None, environ: Mapping[str, str]) -> int:
@@ -52,6 +62,22 @@ def count_ranks(nproc_per_node: int | str | None, environ: Mapping[str, str]) ->
     if not gpus and nproc_per_node in ("gpu", "xpu"):
         raise MusterError(f"--nproc-per-node is {nproc_per_node}, but no GPU is visible. Give a number, or cpu.")
     return gpus or (cpus if nproc_per_node == "auto" else 1)
+
+
+def _goes_by_rocm(environ: Mapping[str, str]) -> bool:
+    """Whether ROCm's variables are set, and count. Slurm sets ROCr's on NVIDIA's nodes too."""
+    if _HIP not in environ and _ROCR not in environ:
+        return False
+    from muster.forkserver import torch_build
+    from muster.system import sites
+
+    # The job's own interpreter is the first on its ranks' PATH.
+    folders = list(sites.site_folders(sites.prefix_of("python3", environ), environ))
+    if built_for := torch_build.versions(sites.torch_source(folders, "version.py")):
+        return "hip" in built_for
+    if os.path.exists("/dev/kfd") != (has_nvidia := any(map(os.path.exists, nvidia.DRIVERS))):
+        return not has_nvidia
+    return _HIP in environ or environ[_ROCR] != environ.get(_CUDA)
 
 
 def _amd() -> int:

@@ -31,7 +31,7 @@ def rank_variables(spec: JobSpec, assignment: Assignment, slot: int) -> dict[str
     placement = assignment.placement
     values = {
         "RANK": placement.first_rank + slot,
-        "LOCAL_RANK": 0 if spec.ranks.virtual_local_rank else placement.first_local_rank + slot,
+        "LOCAL_RANK": placement.first_local_rank + slot,
         "WORLD_SIZE": placement.world_size,
         "MASTER_ADDR": assignment.master_addr,
         "MASTER_PORT": assignment.master_port,
@@ -53,12 +53,14 @@ def late_names(spec: JobSpec) -> list[str]:
     return list(rank_variables(spec, ANY_ASSIGNMENT, 0))
 
 
-def rank_command(spec: JobSpec, local_rank: int) -> list[str]:
+def rank_command(spec: JobSpec, local_rank: int, one_device_each: bool = False) -> list[str]:
     target, *arguments = spec.program.command
     if spec.dialect.fills_in_macros:
         arguments = [fill_in(argument, local_rank) for argument in arguments]
     if spec.dialect.local_rank_flag:
-        arguments.insert(0, f"{spec.dialect.local_rank_flag}={local_rank}")
+        # Scripts take it for their device. torchrun leaves it alone under its own option, though.
+        device = 0 if one_device_each and not spec.ranks.virtual_local_rank else local_rank
+        arguments.insert(0, f"{spec.dialect.local_rank_flag}={device}")
     return [target, *arguments]
 
 
