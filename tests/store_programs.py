@@ -15,10 +15,11 @@ def after(step, ranks=range(size)):
 def meet(step):
     done(step); after(step)
 
-def add_up(**how):
+def add_up(totals=[], **how):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60), **how)
     dist.all_reduce(total := torch.ones(1))
     assert total == dist.get_world_size()
+    totals.append(total); time.sleep(0.05)  # Gloo's destructor can deadlock with a thread that frees a tensor
 """
 
 # Files order the steps, so that each race is lost every time.

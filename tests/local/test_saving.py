@@ -20,6 +20,7 @@ def signal_everyone(job, number):
     ("line", "number"),
     [
         ("job.py fork spawn", signal.SIGTERM),
+        pytest.param("job.py forkserver", signal.SIGTERM, marks=pytest.mark.slow),
         ("--requeue-on USR1:TERM job.py fork", signal.SIGUSR1),
         pytest.param("--cold --requeue-on USR1:TERM job.py fork spawn", signal.SIGUSR1, marks=pytest.mark.slow),
         pytest.param("--no-python python job.py fork spawn", signal.SIGTERM, marks=pytest.mark.slow),
@@ -33,19 +34,21 @@ def test_dataloader_workers_outlive_a_signal_to_every_process_and_end_with_their
     assert "nothing was saved" not in job.err and "grace" not in job.err and "Traceback" not in job.err
 
 
-def test_the_workers_of_a_rank_that_was_killed_do_not_hold_up_the_restart(desk):
+@pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_the_workers_of_a_rank_that_was_killed_do_not_hold_up_the_restart(desk, context):
     desk.write(
         "job.py",
         """
-        import os, time, torch
+        import os, sys, time, torch
         class Stuck(torch.utils.data.Dataset):
             def __len__(self): return 2
             def __getitem__(self, index): return time.sleep(index * 600) or 0
-        next(batches := iter(torch.utils.data.DataLoader(Stuck(), num_workers=1)))
-        os.kill(os.getpid(), 9)
+        if __name__ == "__main__":
+            next(batches := iter(torch.utils.data.DataLoader(Stuck(), num_workers=1, multiprocessing_context=sys.argv[1])))
+            os.kill(os.getpid(), 9)
         """,
     )
-    assert "grace" not in desk.run("run", "--nproc-per-node", 1, "--grace", 60, "job.py", code=137).err
+    assert "grace" not in desk.run("run", "--nproc-per-node", 1, "--grace", 60, "job.py", context, code=137).err
 
 
 @pytest.mark.parametrize("everyone", [False, True])

@@ -33,7 +33,7 @@ class Store:
         self._retry: asyncio.TimerHandle | None = None
         # Every user of the host can find an abstract socket, but only the ranks know the password.
         name, self._password = f"muster-store-{os.urandom(8).hex()}", os.urandom(8).hex()
-        self.variables = {VARIABLE: f"{port}:{name}:{self._password}"}
+        self.variables = {VARIABLE: f"{port}:{placement.world_size}:{name}:{self._password}"}
         self._requests = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._requests.bind(f"\0{name}")
         self.loop.add_reader(self._requests, self._read)

@@ -23,6 +23,7 @@ def install() -> None:
     after_import("socket", store.adapt_socket)
     after_import("torch.distributed.rendezvous", store.adapt_torch)
     after_import("torch.utils.data._utils.signal_handling", workers.adapt)
+    after_import("multiprocessing.util", workers.adapt_forkserver)
     after_import("multiprocessing.spawn", _adapt_spawn)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(f"{package}.trainer.connectors.signal_connector", lightning.adapt)

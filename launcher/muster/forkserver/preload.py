@@ -104,6 +104,9 @@ class Preloader:
         self.recorder.journal.set_by_imports.pop(variable, None)
 
     def finish(self) -> Journal:
+        # The look for traces after the last step may itself have led a library to import something.
+        self.recorder.begin_step(0)
+        self.recorder.end_step()
         sys.meta_path.remove(self.guard)
         self.nvml.shut_down()
         # The interpreter keeps the list of filters that it last used, which may be that of a `catch_warnings`.

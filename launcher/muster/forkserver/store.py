@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "MUSTER_STORE"  # the job's port, the name of the agent's socket, and a password
+VARIABLE = "MUSTER_STORE"  # the job's port and world size, the name of the agent's socket, and a password
 # What a rank asks of its agent: to serve for a client, in place of a multi-tenant server, or in place of one that
 # would have the port to itself; or to let go of the port.
 CONNECT, SHARE, OWN, RELEASE = "connect", "share", "own", "release"
@@ -27,17 +27,19 @@ _PARAMETERS = (
     *("host_name", "port", "world_size", "is_master", "timeout"),
     *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
 )
-# Those of torch 2.14. A TCPStore that can do more may make a request that the agent does not know.
+# Those of torch up to 2.14. A TCPStore that can do more may make a request that the agent does not know.
 _KNOWN = {
     *("add", "append", "barrier", "check", "clone", "compare_set", "delete_key", "get", "has_extended_api", "host"),
     *("libuvBackend", "list_keys", "multi_get", "multi_set", "num_keys", "port", "queue_len", "queue_pop"),
-    *("queue_push", "set", "set_timeout", "timeout", "wait"),
+    *("queue_push", "set", "set_timeout", "timeout", "wait", "collect_client_counters"),
 }
 # A wait longer than this is no race; torch's own retries and messages take over.
 _PATIENCE = 20.0
 
 
 def adapt_socket(socket: Any) -> None:
+    if not hasattr(socket, "SocketIO"):  # a module of the user's has that name
+        return
     plain = socket.socket.bind
 
     def bind(self: Any, address: Any) -> None:
@@ -105,8 +107,8 @@ def _adapt_rendezvous(rendezvous: Any) -> None:
             return store
         # The store counts, since a rank may be one process after another, and may sit out a smaller world.
         turn = store.add(f"{HIDDEN}turn/{world_size}/{rank}", 1)
-        if turn == 1 and int(store.compare_set(f"{HIDDEN}first world", "", str(world_size))) == world_size:
-            return store
+        if turn == 1 and os.environ[VARIABLE].startswith(f"{port}:{world_size}:"):
+            return store  # as a peer without adapters has it
         return sys.modules["torch.distributed"].PrefixStore(f"{world_size}.{turn}", store)
 
     rendezvous._create_c10d_store = _create_c10d_store
@@ -119,7 +121,7 @@ def _is_ours(port: object) -> bool:
 def _ask(request: str, host: str = "", listener: int | None = None) -> bool:
     """Whether the agent has done it. `host` is the address that the rank will dial."""
     socket = __import__("socket")
-    _, name, password = os.environ[VARIABLE].split(":")
+    *_, name, password = os.environ[VARIABLE].split(":")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
             link.settimeout(None)

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 _END = _signal.SIGRTMIN + 12  # next to the one that asks for a stack
 _SPARED = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2)
+# Runs first in multiprocessing's own fork server. Its children start with the handlers that they would have had.
+_PROLOGUE = f"""import os, signal
+old = {{number: signal.signal(number, lambda *_: None) for number in {_SPARED}}}
+old[{_END}] = signal.signal({_END}, lambda *_: os._exit(0))
+os.register_at_fork(after_in_child=lambda: [signal.signal(*old.popitem()) for _ in range(len(old))])"""
 
 
 def adapt(signal_handling: Any) -> None:
@@ -32,6 +37,18 @@ def adapt(signal_handling: Any) -> None:
 
     signal_handling._set_worker_signal_handlers = _set_worker_signal_handlers
     os.kill = Tap(os.kill, _before_kill)
+
+
+def adapt_forkserver(util: Any) -> None:
+    """From Python 3.14, workers come from multiprocessing's fork server, and end when that does."""
+    plain = util.spawnv_passfds
+
+    def spawnv_passfds(path: Any, args: list[Any], passfds: Any) -> Any:
+        main = "from multiprocessing.forkserver import main"
+        args = [f"exec({_PROLOGUE!r}, {{}}); {word}" if main in str(word) else word for word in args]
+        return plain(path, args, passfds)
+
+    util.spawnv_passfds = spawnv_passfds
 
 
 def end(pid: int) -> None:

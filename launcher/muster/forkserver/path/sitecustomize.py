@@ -6,6 +6,7 @@ import sys
 this = sys.modules.pop(__name__)
 folder = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != folder]
+sys.path_importer_cache.pop(folder, None)
 
 if sys.version_info >= (3, 10):  # noqa: UP036
     with open(os.path.join(os.path.dirname(folder), "enter.py")) as file:
