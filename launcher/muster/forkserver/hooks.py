@@ -76,16 +76,21 @@ class _AfterImport:
     """An import finder that leaves the search to those behind it, and stands in for the loader that they find."""
 
     actions: ClassVar[dict[str, list[Callable[[Any], object]]]] = {}
+    _sought: ClassVar[set[str]] = set()  # a finder such as wrapt's begins the search again from the top
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in cls.actions:
+        if name not in cls.actions or name in cls._sought:
             return None
         finders: list[Any] = sys.meta_path
-        for finder in finders[finders.index(cls) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                spec.loader = cls(spec)
-                return spec
+        cls._sought.add(name)
+        try:
+            for finder in finders[finders.index(cls) + 1 :]:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    spec.loader = cls(spec)
+                    return spec
+        finally:
+            cls._sought.discard(name)
         return None
 
     def __init__(self, spec: Any) -> None:
