@@ -65,7 +65,9 @@ def after_import(name: str, action: Callable[[Any], object]) -> None:
 
     A preloaded module runs in the server. So an action for one must be set there, by `adapters.install`.
     """
-    _AfterImport.actions.setdefault(name, []).append(action)
+    if action in (actions := _AfterImport.actions.setdefault(name, [])):  # the server has set it already
+        return
+    actions.append(action)
     if _AfterImport not in sys.meta_path:
         sys.meta_path.insert(0, _AfterImport)
     if module := sys.modules.get(name):
