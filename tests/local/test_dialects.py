@@ -15,7 +15,9 @@ from muster.cli.dialects import deepspeed, torchrun_options
 
 UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # docs/migrating.md has a row for each of these.
-ONLY_MUSTERS = r"MUSTER_.*|PWD|CUDA_HOME|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|(TRITON_CACHE|TORCH_EXTENSIONS)_DIR"
+ONLY_MUSTERS = (
+    r"MUSTER_.*|PWD|CUDA_HOME|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH|LD_RUN_PATH|(TRITON_CACHE|TORCH_EXTENSIONS)_DIR"
+)
 # Shells and the peers' own imports leave these behind; no launcher means to set them.
 BY_THE_WAY = r"_|SHLVL|OLDPWD|LC_CTYPE|TORCHINDUCTOR_CACHE_DIR|PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -90,6 +92,7 @@ def outcome(desk, out, err, port):
         }
         env["PATH"] = list(dict.fromkeys(env["PATH"].split(":")))
         env.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        env["PYTHONPATH"] = re.sub(r"^[^:]*/forkserver/path:?", "", env.get("PYTHONPATH", ""))  # under --no-python
         if env["MASTER_PORT"] != "PORT":  # the launcher chose where to meet
             env["MASTER_PORT"], env["MASTER_ADDR"] = env["MASTER_PORT"].isdigit(), bool(env["MASTER_ADDR"])
         facts |= {f"rank {number} {name}": value for name, value in (rank | env).items()}

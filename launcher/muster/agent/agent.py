@@ -178,7 +178,7 @@ class Agent:
         match message:
             case m.StopRanks(signal.SIGKILL) if self.ranks and self.ranks.is_stopping:
                 self.ranks.stop(message)
-            case m.StartRanks() | m.StopRanks() | m.Suspend() | m.Resume():
+            case m.StartRanks() | m.StopRanks() | m.Suspend() | m.Resume() | m.WantStore():
                 self.orders.put_nowait(message)
             case m.JobEnded() | m.NodeEnded():
                 self._end(message)
@@ -212,6 +212,8 @@ class Agent:
                     await self._start(assignment)
                 case m.StopRanks() as order if self.ranks:
                     await self._stop(self.ranks, order)
+                case m.WantStore() if self.ranks:
+                    self.ranks.store.serve()
                 case m.Suspend():
                     self.is_paused = True
                     if self.ranks and not self.ranks.is_stopping:

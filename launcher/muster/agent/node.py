@@ -20,7 +20,7 @@ from muster.job import devices, variables
 from muster.job.launch import Launch
 from muster.job.plan import ANY_ASSIGNMENT
 from muster.protocol import messages as m
-from muster.protocol.signals import watched_signals
+from muster.protocol.signals import ignored_signals, watched_signals
 from muster.schedulers import slurm
 from muster.system.pipes import path_of, write_all
 from muster.system.secrets import secrets_in
@@ -68,8 +68,7 @@ class Node:
             late_names += slurm.task_variables(ANY_ASSIGNMENT, 0, setup.slurm_cpus)
         for name in late_names:  # they may be those of a job that we run inside
             environ.pop(name, None)
-        if spec.ranks.virtual_local_rank:
-            late_names.append(devices.granted(environ)[0])
+        late_names += setup.device_variables(0)
         config = wire.Configure(
             kind=program.kind,
             target=program.target,
@@ -80,6 +79,7 @@ class Node:
             checks_mpi=spec.dialect.checks_mpi or launch.task_per_rank,
             task_per_rank=launch.task_per_rank,
             signals=watched_signals(spec.supervision),
+            ignored=ignored_signals(spec.supervision),
             cpus=setup.bindings[0].cpus,
         )
         self.fork_server = ForkServerClient(

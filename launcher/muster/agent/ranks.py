@@ -17,11 +17,12 @@ from muster.agent.output import Output
 from muster.agent.progress import Progress
 from muster.agent.rank_process import RankProcess
 from muster.agent.remote_stdin import RemoteStdin
+from muster.agent.store import Store
 from muster.errors import MusterError
 from muster.forkserver import tree, wire
 from muster.forkserver.rank import BOOT
 from muster.forkserver.scratch import memory_file
-from muster.job import devices, variables
+from muster.job import variables
 from muster.job.launch import Launch
 from muster.job.plan import Assignment
 from muster.protocol import messages as m
@@ -59,6 +60,7 @@ class Ranks:
         self.processes: list[RankProcess] = []  # by slot
         self.usage: list[m.Usage] = []
         self.stdin: RemoteStdin | None = None
+        self.store = Store(assignment.placement, assignment.master_port, partial(send, m.WantStore()))
         self.empty = asyncio.Event()
         self.is_frozen = False
         self.is_awaited = False  # the coordinator is to hear when they are gone
@@ -172,16 +174,15 @@ class Ranks:
         own = {} if spec.ray.driver else variables.rank_variables(spec, assignment, slot)
         if setup.slurm_cpus:
             own |= slurm.task_variables(assignment, slot, setup.slurm_cpus)
-        own |= log.variables | binding.variables
-        if spec.ranks.virtual_local_rank:
-            own |= devices.narrow([local_rank], setup.environ)
+        own |= log.variables | binding.variables | self.store.variables
+        own |= setup.device_variables(local_rank)
         if spec.program.call:
             process.result_file = memory_file("result")
             own["MUSTER_RESULT"] = path_of(process.result_file)
         # DeepSpeed makes one of these for each CPU rank, and never removes it.
         shm = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{assignment.master_addr}_{assignment.master_port}"
         self._litter += (litter := [f"{shm}_{rank}", *log.litter])
-        argv = variables.rank_command(spec, local_rank)
+        argv = variables.rank_command(spec, local_rank, setup.one_device_each)
         if wrapper := spec.ranks.wrapper_of(rank):
             process.wrapped = argv[0] if spec.program.kind == "program" else BOOT
         order = wire.Spawn(slot, argv, self.node.late_variables | own, binding.cpus, open_files(), litter, wrapper)
@@ -325,6 +326,7 @@ class Ranks:
         if self.empty.is_set():
             return
         self.empty.set()
+        self.store.close()
         if self._killer:
             self._killer.cancel()
             self._killer = None

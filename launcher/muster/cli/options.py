@@ -85,7 +85,7 @@ JOB = [
     Option("hang-timeout", "TIME", values.seconds, "fail, with every rank's stack, after this long without progress"),
     Option("progress", "REGEX", _pattern, "the lines that are progress; a number that it captures is the step"),
     Option("max-requeues", "N", _count(0), "how often to requeue a Slurm job away from a lost or faulty node (5)"),
-    Option("requeue-on", "SIGNAL", values.signal_number, "pass this signal on, wait, and requeue the Slurm job"),
+    Option("requeue-on", "SIG[:SIG]", values.requeue_signals, "pass it on, or the second, wait, and requeue the job"),
     Option("cold", None, None, "start each rank as a new interpreter"),
     Option("preload", "MODULES", values.names, "import these too before the fork", repeats=True),
     Option("prebuild", "OPS", values.names, "JIT extensions to build before ranks start", repeats=True),

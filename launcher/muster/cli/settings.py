@@ -51,7 +51,7 @@ def read(given: argparse.Namespace, of_dialect: Mapping[str, Any] | None = None)
 
 
 def make_spec(settings: Settings, command: list[str], kind: Kind = "script", dialect: Dialect = RUN) -> JobSpec:
-    values = settings.values
+    values = settings.values | settings.values.get("requeue_on", {})  # that option sets two fields
 
     def group(of: type[T], **more: Any) -> T:
         """Its fields are named after their options."""

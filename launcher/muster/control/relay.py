@@ -7,7 +7,7 @@ from muster.control.attempt import Attempt
 from muster.control.roster import LEADER
 from muster.protocol import messages as m
 
-Relayed = m.Signal | m.WantInput | m.Input | m.Typed | m.AskSamples | m.Samples
+Relayed = m.Signal | m.WantStore | m.WantInput | m.Input | m.Typed | m.AskSamples | m.Samples
 
 
 def relay(
@@ -20,6 +20,8 @@ def relay(
         case m.Signal():
             reached = sum(len(attempt.ranks[agent]) for agent in attempt.hosts)
             return [(attempt.hosts, message), ([sender], m.Signalled(reached))]
+        case m.WantStore():
+            return [(_only(attempt.agent_of(0)), message)]
         case m.WantInput():
             attempt.stdin_reader = sender
             return [([LEADER], message)]

@@ -37,6 +37,8 @@ class Fork:
             os.close(fd)
         os.set_inheritable(self.stacks, False)
         resource.setrlimit(resource.RLIMIT_NOFILE, order.open_files)
+        for number in config.ignored:
+            signal.signal(number, signal.SIG_IGN)
         if order.cpus:
             os.sched_setaffinity(0, order.cpus)
         if config.kind == "program":

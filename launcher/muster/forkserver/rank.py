@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 from itertools import takewhile
 
-from . import wire
+from . import adapters, wire
 from .debugger import adapt_pdb
 from .hooks import after_import
 from .inspector import Inspector, adapt_c10d
@@ -86,6 +86,7 @@ class Rank:
         faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
         if not faulthandler.is_enabled():
             faulthandler.enable(stacks)
+        adapters.install()
         if checks_mpi:
             MpiWatch(reporter).install()
         self.inspector = Inspector.of_rank = Inspector(reporter)

@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import suppress
 
-from . import tree, wire
+from . import torch_build, tree, wire, workers
 from .fork import Fork
 from .rank import BOOT, Rank, adapt, clear_modules, first_path_entry
 from .startup import Startup, preloaded_libraries
@@ -83,7 +83,7 @@ class Server:
         config.checks_mpi &= scan.uses_mpi or config.task_per_rank
         if config.cold:
             ready = wire.Ready([], "", {})
-        elif reason := self.startup.why_exec(config.late_variables):
+        elif reason := self.startup.why_exec(config.late_variables) or torch_build.why_cold(scan.preloads, path):
             config.cold = True
             ready = wire.Ready([], f"ranks start cold: {reason}", {})
         else:
@@ -232,6 +232,9 @@ class Server:
     def sweep(self) -> None:
         """End what the ranks left behind."""
         left = tree.descendants(os.getpid())
+        for each in left:
+            if each.parent == os.getpid():  # no rank is saving above it any more
+                workers.end(each.pid)
         if self.swept_at is None:
             self.swept_at = time.monotonic()
             tree.send_signal((each.pid for each in left if each.group not in self.warned), signal.SIGTERM)

@@ -7,7 +7,6 @@ from _weakref import ref
 from collections.abc import Callable
 from functools import partial
 
-from . import store
 from .hooks import caller
 from .renewals import LOGGER, RANDOM_DRAW, TEMPORARY_FOLDER
 
@@ -203,6 +202,5 @@ WATCHERS: dict[str, Callable[[Recorder, Any], None]] = {
     "random": _watch_random,
     "tempfile": _watch_tempfile,
     "torch.library": _watch_torch_library,
-    "torch.distributed.rendezvous": lambda _, rendezvous: store.hasten(rendezvous),
     "pyarrow": _watch_arrow_types,
 }

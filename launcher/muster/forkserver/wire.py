@@ -53,6 +53,7 @@ class Configure:
     checks_mpi: bool
     task_per_rank: bool
     signals: list[int]  # those that stop the job, or are passed on
+    ignored: list[int]  # signals that a scheduler sends to every process, and that the ranks are to survive
     cpus: list[int]  # of the first rank, if ranks are bound: libraries count their CPUs as they load
 
 

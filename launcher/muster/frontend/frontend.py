@@ -14,7 +14,7 @@ from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome, Reason
 from muster.protocol.results import RESULT, parse_result
-from muster.protocol.signals import watch_signals
+from muster.protocol.signals import unsaved, watch_signals
 from muster.records.recorder import Recorder
 from muster.schedulers import platforms
 from muster.system import debug
@@ -86,6 +86,8 @@ class Frontend:
             self._keyboard.forget_debuggers()
         if isinstance(message, m.Restarting) and self._recorder:
             self._recorder.restarting(message.outcome, self.verdict(message.outcome))
+        if isinstance(message, m.AttemptEnded) and (warning := unsaved(self.launch.spec, message)):
+            self._say(warning)
         match message:
             case m.Notice() if self.is_quiet and not message.is_warning:
                 pass

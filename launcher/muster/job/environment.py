@@ -34,7 +34,7 @@ _TRAVELS = (
 # ...except what is true of one host, or one job, only.
 _HOST_BOUND = (
     r".*_VISIBLE_DEVICES|TORCHELASTIC_(?!LOG_LINE).*|CUDA_MPS_.*|NCCL_HOSTID"
-    r"|MUSTER_(?:JOB_ID|SCHEDULER_JOB|HEARTBEAT|SUBMITTED|WRAPPED)"
+    r"|MUSTER_(?:JOB_ID|SCHEDULER_JOB|HEARTBEAT|STORE|SUBMITTED|WRAPPED)"
 )
 # A node that has its own keeps it: interfaces are named differently from host to host.
 _NODES_OWN = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")

@@ -167,7 +167,8 @@ class Supervision:
     health_check: str | None = None  # a shell command
     health_timeout: float = 60.0
     stop_signals: Sequence[int] = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    requeue_on: int | None = None
+    requeue_on: int | None = None  # the signal that muster receives
+    save_on: int | None = None  # the one that the ranks then get, if it is another
     max_requeues: int = 5  # for lost or blamed nodes
 
 

@@ -225,6 +225,11 @@ class WantInput:
 
 
 @dataclass
+class WantStore:
+    """A rank on another node than rank 0's is about to connect to the store."""
+
+
+@dataclass
 class Typed:
     """The answer to a Prompt."""
 
@@ -394,7 +399,7 @@ class CoordinatorAddress:
 Message = (
     Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Checked | Leaving | Heartbeat | Stacks
     | Meeting | LeftEarly | AskSamples | Samples
-    | StopJob | Signal | Suspend | Resume | Input | WantInput | Typed | AskStacks | NextRun | Missed
+    | StopJob | Signal | Suspend | Resume | Input | WantInput | WantStore | Typed | AskStacks | NextRun | Missed
     | StartRanks | StopRanks | Check | RunEnded | JobEnded | NodeEnded
     | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Prompt | Signalled | Silent | Secrets | DebugLine
     | CoordinatorAddress
