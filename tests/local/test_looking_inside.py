@@ -71,15 +71,17 @@ def test_top_names_a_slow_gpu_though_all_ranks_call_at_once(desk, cuda_python):
     assert sample["slow"] == [1] and all(row["gpu_memory_bytes"] >= 4 << 20 for row in sample["ranks"])
 
 
-def test_stacks_show_the_dataloader_worker_that_a_rank_waits_for(desk):
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_stacks_show_the_dataloader_worker_that_a_rank_waits_for(desk, method):
     script = """
-        import time, torch
+        import sys, time, torch
         class Slow(torch.utils.data.Dataset):
             def __len__(self): return 1
             def __getitem__(self, index): print("reading", flush=True); time.sleep(600)
-        next(iter(torch.utils.data.DataLoader(Slow(), num_workers=2)))
+        if __name__ == "__main__":
+            next(iter(torch.utils.data.DataLoader(Slow(), num_workers=2, multiprocessing_context=sys.argv[1])))
     """
-    desk.start("run", desk.write("s.py", script)).wait_for("reading")
+    desk.start("run", desk.write("s.py", script), method).wait_for("reading")
     out = until(lambda: (text := desk.run("stacks").out) and "worker" in text and text)
     assert out.count("a DataLoader worker of rank 0") == 1 and "s.py:4 in __getitem__" in out
     desk.run("stop")

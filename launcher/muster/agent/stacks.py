@@ -13,7 +13,7 @@ from muster.agent.inspection import calls_in, oldest_wait
 from muster.agent.rank_process import RankProcess
 from muster.control.frames import OURS, frames_in
 from muster.forkserver import tree, wire
-from muster.forkserver.rank import STACK_SIGNAL
+from muster.forkserver.stacks import STACK_SIGNAL
 from muster.protocol.endings import RankState, Stack
 from muster.system.waiting import in_thread
 

@@ -14,7 +14,7 @@ rank uses a module that was imported under other settings than its own import wo
     recorder   writes down in a journal what each module reads and does meanwhile (watchers, hooks)
     fork       turns a fork into a rank, or execs one; `rank` then runs the script
     adapters   change a rank's libraries as it imports them (store, workers, lightning; enter and path/ for others)
-    inspector  answers the agent from inside a rank (flight_recorder), and gets pdb the terminal (debugger)
+    inspector  answers the agent from inside a rank (flight_recorder, stacks), and gets pdb the terminal (debugger)
     veil       hides each preloaded module until the rank imports it, and then replays its entry (batch, renewals)
     checks     tell whether that entry holds for the rank (patches, search_path)
     discard    drops a module whose entry does not, so that the rank imports it afresh

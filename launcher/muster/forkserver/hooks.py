@@ -63,7 +63,7 @@ class Hooks:
 def after_import(name: str, action: Callable[[Any], object]) -> None:
     """Call `action` with the module as soon as it has run, before its importer sees it; or now, if it has.
 
-    A preloaded module runs in the server. So an action for one must be set there, by `adapters.install`.
+    A preloaded module runs in the server. So an action for one must be set there, by `rank.adapt`.
     """
     if action in (actions := _AfterImport.actions.setdefault(name, [])):  # the server has set it already
         return

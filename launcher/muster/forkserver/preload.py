@@ -9,7 +9,7 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
-from . import adapters, packages
+from . import packages
 from .recorder import Recorder
 from .search_path import SearchPath
 from .traces import Nvml, Traces, Tripped
@@ -37,7 +37,6 @@ def preload(scan: Scan, config: Configure) -> Veil:
         os.sched_setaffinity(0, config.cpus)
     _warnings.filters[:] = [("always", None, Warning, None, 0)]
     gc.disable()  # imports make many objects and little garbage; collecting takes a seventh of their time
-    adapters.install()
     preloader = Preloader(config.late_variables)
     for index, (verb, subject, detail) in enumerate(scan.steps):
         if verb == "import":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import faulthandler
 import os
 import signal
 import sys
@@ -17,14 +16,13 @@ from .hooks import after_import
 from .inspector import Inspector, adapt_c10d
 from .mpi import MpiWatch
 from .reports import Reporter
+from .stacks import adapt_spawn, write_stacks_to
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-# Real-time signals queue, and no training script uses them. MPI and profilers take the lowest ones.
-STACK_SIGNAL = signal.SIGRTMIN + 11
 _OUR_FOLDER = os.path.dirname(__file__)
 BOOT = os.path.join(_OUR_FOLDER, "boot.py")
 # With its flags, but not the -S that only the server has.
@@ -32,6 +30,9 @@ _INTERPRETER = [word for word in takewhile(BOOT.__ne__, sys.orig_argv) if word !
 
 
 def adapt() -> None:
+    """Beyond what any Python of the job gets, a rank gets what ties it to its agent."""
+    adapters.install()
+    after_import("multiprocessing.spawn", adapt_spawn)
     after_import("torch.distributed.distributed_c10d", adapt_c10d)
     after_import("pdb", adapt_pdb)
 
@@ -82,11 +83,7 @@ class Rank:
     def __init__(self, kind: str, argv: list[str], reporter: Reporter, stacks: int, checks_mpi: bool) -> None:
         self.kind, self.argv, self.reporter = kind, argv, reporter
         self.at_end: Callable[[], object] = lambda: None  # of the script itself, ahead of its exit handlers
-        # Only the interrupted thread: reading the frames of a running one can crash.
-        faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
-        if not faulthandler.is_enabled():
-            faulthandler.enable(stacks)
-        adapters.install()
+        write_stacks_to(stacks)
         if checks_mpi:
             MpiWatch(reporter).install()
         self.inspector = Inspector.of_rank = Inspector(reporter)
