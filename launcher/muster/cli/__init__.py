@@ -11,28 +11,35 @@ from muster import __version__
 from muster.errors import MusterError, say
 from muster.words import did_you_mean
 
-COMMANDS = {
-    "run": "start a job here, over ssh or pdsh, or on Slurm, MPI or Ray",
-    "torchrun": "the same, with torchrun's arguments",
-    "deepspeed": "the same, with deepspeed's arguments",
-    "accelerate": "the same, with the arguments of accelerate launch",
-    "python": "the same, with Python's arguments, as in -m torch.distributed.run",
-    "exec": "run a program or a shell script, and take over each launch that it makes",
-    "submit": "queue a job on Slurm or Ray",
-    "ps": "list jobs",
-    "show": "show a job's plan, timings and root cause",
-    "logs": "print a job's output",
-    "top": "watch every rank of a running job, and name the slow one",
-    "stacks": "print where every rank of a running job is",
-    "signal": "send a signal to every rank of a running job",
-    "stop": "stop a running job",
-    "doctor": "check every node, and say how to cure each fault",
-    "prebuild": "build JIT extensions without a job",
-    "env": "print the build environment, or run a command in it",
-    "clean": "prune caches, and remove what dead jobs left",
-    "shims": "write torchrun, deepspeed and accelerate commands that call muster",
-    "completion": "print a shell completion script",
+_SECTIONS = {
+    "start a job": {
+        "run": "start a job here, over ssh or pdsh, or on Slurm, MPI or Ray",
+        "torchrun": "the same, with torchrun's arguments",
+        "deepspeed": "the same, with deepspeed's arguments",
+        "accelerate": "the same, with the arguments of accelerate launch",
+        "python": "the same, with Python's, as in -m torch.distributed.run",
+        "exec": "run any command, and take over each launch that it makes",
+        "submit": "queue a job on Slurm or Ray",
+    },
+    "look after it": {
+        "ps": "list jobs",
+        "show": "show a job's plan, timings and root cause",
+        "logs": "print a job's output",
+        "top": "watch every rank of a running job, and name the slow one",
+        "stacks": "print where every rank of a running job is",
+        "signal": "send a signal to every rank of a running job",
+        "stop": "stop a running job",
+    },
+    "the machines": {
+        "doctor": "check every node, and say how to cure each fault",
+        "prebuild": "build JIT extensions without a job",
+        "env": "print the build environment, or run a command in it",
+        "clean": "prune caches, and remove what dead jobs left",
+        "shims": "write launchers' commands that call muster",
+        "completion": "print a shell completion script",
+    },
 }
+COMMANDS = {name: summary for commands in _SECTIONS.values() for name, summary in commands.items()}
 _LAUNCHES = ("run", "torchrun", "deepspeed", "accelerate", "python")
 
 
@@ -134,11 +141,12 @@ def entry_point(command: str) -> Callable[[list[str]], int]:
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:<12}{summary}\n" for name, summary in COMMANDS.items())
-    return (
-        f"usage: muster COMMAND [options]\n\ncommands:\n{commands}\n"
-        "example:\n  muster run train.py --lr 3e-4\n\n`muster COMMAND --help` gives a command's options."
+    sections = (
+        f"{title}:" + "".join(f"\n  {name:<12}{summary}" for name, summary in commands.items())
+        for title, commands in _SECTIONS.items()
     )
+    usage = "usage: muster COMMAND [options]; `muster COMMAND --help` gives those"
+    return "\n\n".join([usage, "example:\n  muster run train.py --lr 3e-4", *sections])
 
 
 def _unknown(command: str) -> MusterError:

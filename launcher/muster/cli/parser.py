@@ -21,8 +21,7 @@ class Parser(argparse.ArgumentParser):
         settings.setdefault("allow_abbrev", False)
         super().__init__(
             prog=f"muster {command}",
-            description=description,
-            epilog=f"example:\n  {example}",
+            description=f"{description}\n\nexample:\n  {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             **settings,
         )
@@ -30,6 +29,12 @@ class Parser(argparse.ArgumentParser):
     def add_job_argument(self) -> None:
         self.add_argument(
             "job", nargs="?", metavar="JOB", help="a name, or muster's or the scheduler's id (default: the latest job)"
+        )
+
+    def section(self, title: str) -> Any:
+        """Of the help; it is made if need be."""
+        return next((each for each in self._action_groups if each.title == title), None) or self.add_argument_group(
+            title
         )
 
     def options(self) -> list[str]:

@@ -22,8 +22,7 @@ def make_parser(command: str = "run", description: str = "", example: str = "") 
         (["--no-python"], "program", "SCRIPT is a program"),
     ):
         kind.add_argument(*flags, dest="kind", action="store_const", const=const, help=text)
-    options.add_placement(parser)
-    options.add_job(parser)
+    options.add_all(parser)
     return parser
 
 

@@ -45,8 +45,7 @@ def make_parser() -> Parser:
         "muster accelerate launch --config_file fsdp.yaml train.py --lr 3e-4",
         usage="muster accelerate launch [options] SCRIPT [ARGUMENTS...]",
     )
-    options.add_placement(parser, _THEIRS)
-    options.add_job(parser, _THEIRS)
+    options.add_all(parser, _THEIRS)
     return parser
 
 

@@ -73,8 +73,7 @@ class DialectParser(Parser):
             how: dict[str, Any] = {"metavar": metavar, "type": read} if metavar else {"action": "store_true"}
             self.add_argument(*dict.fromkeys([*flags.split(), *spellings]), default=None, help=text, **how)
         self.their_options = self.options()
-        options.add_placement(self)
-        options.add_job(self)
+        options.add_all(self)
 
     def read(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         self.argv = argv
