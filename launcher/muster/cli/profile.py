@@ -12,8 +12,8 @@ import muster
 from muster.cli import options, values
 from muster.cli.layers import Settings
 from muster.errors import MusterError
+from muster.system import textfile
 from muster.system.files import listing
-from muster.system.textfile import read_text
 from muster.words import did_you_mean
 
 PROJECT_FILE = "muster.toml"
@@ -32,7 +32,10 @@ def by_name() -> dict[str, str]:
 def locate(named: str | None) -> str | None:
     named = os.environ.get("MUSTER_PROFILE") if named is None else named
     if not named:
-        return _in_project()
+        # A queued job finds what its command found, even if that was nothing.
+        search = f"{PROJECT_FILE} for {os.getcwd()}", ""
+        textfile.seen[search] = textfile.recalled[search] if search in textfile.recalled else _in_project() or ""
+        return textfile.seen[search] or None
     if named == "none":
         return None
     if os.sep in named or named.lower().endswith(".toml"):
@@ -50,7 +53,7 @@ def apply(named: str | None, settings: Settings) -> None:
         import tomllib
     else:
         import tomli as tomllib
-    text = read_text(path, "profile")
+    text = textfile.read_text(path, "profile")
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -12,6 +12,7 @@ could change a setting.
 from __future__ import annotations
 
 import ast
+import io
 import os
 import sys
 import warnings
@@ -19,10 +20,12 @@ from importlib.machinery import PathFinder
 
 from . import packages
 from .rank import is_archive
+from .search_path import stamp_of
 from .statements import Names, modules_of, statements
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     Step = tuple[str, Any, Any]
@@ -31,17 +34,27 @@ if TYPE_CHECKING:
 MAX_SOURCE = 1_500_000
 
 
+def read_source(path: str) -> bytes | None:
+    """As a rank would, and so the frozen text if there is one. Reading a pipe would take the script from the rank."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        return None
+    with io.open_code(path) as file:
+        return file.read()
+
+
 class Scan:
     """The reading of one script."""
 
-    def __init__(self, path: list[str], denied: dict[str, str]) -> None:
+    def __init__(
+        self, path: list[str], denied: dict[str, str], read: Callable[[str], bytes | None] = read_source
+    ) -> None:
         """`denied` holds the imports that went wrong before, each with its reason."""
-        self.path, self.denied = list(path), denied
+        self.path, self.denied, self._read = list(path), denied, read
         self.steps: list[Step] = []
         self.plain_steps = 0
         self.notes: list[str] = []  # what is not preloaded, and why
         self.imports: set[str] = set()  # all that the sources import, anywhere
-        self.files: dict[str, int] = {}  # the sources, with their times of change
+        self.files: dict[str, int] = {}  # the sources, with the stamps of their texts
         self.uses_mpi = False  # the script names mpi4py, or one of its modules imports that at once
         self._is_plain = True
         self._budget = MAX_SOURCE
@@ -74,16 +87,16 @@ class Scan:
         if path in self.files:
             return
         try:
-            status = os.stat(path)
-            self.files[path] = status.st_mtime_ns
-            self._budget -= status.st_size
+            source = self._read(path) if self._budget >= 0 else b""
+            if self._budget >= 0:
+                self.files[path] = stamp_of(source)
+            if source is None:
+                return self._skip(f"the imports of {path}, which is not a regular file")
+            self._budget -= len(source)
             if self._budget < 0:
                 return self._skip(f"the imports past the first {MAX_SOURCE / 1e6} MB of the script's own modules")
-            if not os.path.isfile(path):  # reading a pipe would take the script from the rank
-                return self._skip(f"the imports of {path}, which is not a regular file")
-            with open(path, "rb") as file, warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                source = file.read()
                 body = ast.parse(source).body
             self._uses_lazy |= any(word in source for word in packages.LAZY_USERS)
             names, known = Names(path), set(self.imports) if main else set()
@@ -199,10 +212,14 @@ class Scan:
         """A module's file and the folders of its submodules, found without importing its parents."""
         if name not in self._located:
             parent, _, last = name.rpartition(".")
-            spec = PathFinder.find_spec(last, self._locate(parent)[1] if parent else self.path)
+            places = self._locate(parent)[1] if parent else self.path
+            spec = PathFinder.find_spec(last, places)
             if spec is None and not parent:  # an editable install has a finder of its own
                 finders = (finder for finder in sys.meta_path if finder is not PathFinder)
                 spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+            for finder in sys.meta_path:  # and so has a module that is newer than the frozen code
+                if not (spec and spec.origin) and hasattr(type(finder), "frozen_names"):
+                    spec = finder.find_spec(name, places) or spec
             # Iterating a namespace package's folders would look them up again, on the wrong path.
             folders = getattr(found := spec and spec.submodule_search_locations, "_path", found)
             self._located[name] = (spec.origin if spec else None, list(folders or ()))

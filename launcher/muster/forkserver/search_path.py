@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from contextlib import suppress
 
 from .packages import is_installed
@@ -56,6 +57,11 @@ def changed_at(path: str) -> int:
         return 0
 
 
+def stamp_of(source: bytes | None) -> int:
+    """For the user's own files, whose time of change says nothing of their frozen text. No time is below 0."""
+    return -1 if source is None else -2 - zlib.crc32(source)
+
+
 def _listing(folder: str, time: int) -> dict[str, bool]:
     if (folder, time) not in _listings:
         names = _listings[folder, time] = {}
@@ -69,7 +75,15 @@ def _listing(folder: str, time: int) -> dict[str, bool]:
                 names[entry] = not os.path.isdir(folder or ".") or os.path.exists(
                     os.path.join(folder, entry, "__init__.py")
                 )
+        _as_frozen(folder, names)
     return _listings[folder, time]
+
+
+def _as_frozen(folder: str, names: dict[str, bool]) -> None:
+    """A frozen module is there even if its file is gone. One that has come since counts only if there is no other."""
+    for finder in sys.meta_path:
+        if hasattr(type(finder), "frozen_names"):
+            names |= finder.frozen_names(folder or os.curdir, names)  # type: ignore[attr-defined]
 
 
 def _entries(folder: str) -> list[str]:

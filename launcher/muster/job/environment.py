@@ -11,6 +11,7 @@ from importlib.util import find_spec
 
 from muster.errors import MusterError
 from muster.job.dialect import RUN, TORCHRUN
+from muster.job.frozen import CODE, NOTE, SITE
 from muster.job.spec import JobSpec
 from muster.system.files import which
 from muster.words import beneath
@@ -54,7 +55,7 @@ _OF_THE_TASK = (
 def for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
-        for name, value in environ.items()
+        for name, value in without_frozen_code(environ).items()
         if re.fullmatch(_TRAVELS, name) and not re.fullmatch(_HOST_BOUND, name) and name not in _NODES_OWN
     }
 
@@ -67,8 +68,19 @@ def without_task(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if not name.startswith(_OF_THE_TASK)}
 
 
+def without_frozen_code(environ: Mapping[str, str]) -> dict[str, str]:
+    """A command that is given inside a job freezes the code for itself, or runs it live."""
+    kept = {name: value for name, value in environ.items() if name not in (CODE, NOTE)}
+    if SITE in (folders := kept.get("PYTHONPATH", "").split(os.pathsep)):
+        kept["PYTHONPATH"] = os.pathsep.join(folder for folder in folders if folder != SITE)
+        if not kept["PYTHONPATH"]:
+            del kept["PYTHONPATH"]
+    return kept
+
+
 def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
     """For a job that is submitted from here: nothing of a rank's own, or its task's, is to shape that one."""
+    environ = without_frozen_code(environ)
     if not any(name in environ for name in ("LOCAL_RANK", "MUSTER_JOB_ID")):
         return {name: value for name, value in without_task(environ).items() if name != SUBMITTED}
     of_a_rank = RUN.variables | TORCHRUN.variables
@@ -81,7 +93,7 @@ def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
 
 def for_node(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """What was inherited, then the set-up lines, then the user's variables, then the job's own `bin`."""
-    asked = spec.environment
+    asked, inherited = spec.environment, without_frozen_code(inherited)
     environ = _after_setup(asked.setup, inherited) if asked.setup else dict(inherited)
     for name, template in asked.env_templates.items():
         known = environ | dict(asked.env)

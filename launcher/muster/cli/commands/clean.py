@@ -13,6 +13,7 @@ from muster.cli.on_every_node import ask_every_node
 from muster.cli.parser import Parser
 from muster.errors import MusterError
 from muster.extensions import cache
+from muster.frozen import prune as frozen_code
 from muster.job.hosts import Host, merge
 from muster.job.spec import JobSpec
 from muster.records import store as records
@@ -22,7 +23,7 @@ from muster.words import beneath, printable, size_text
 def main(argv: list[str]) -> int:
     parser = Parser(
         "clean",
-        "End what dead jobs left running, remove stale Ray placement groups, and prune caches and records.",
+        "End what dead jobs left running, remove stale Ray placement groups, and prune caches, records and code.",
         "muster clean --dry-run",
     )
     parser.add_argument("job", nargs="?", metavar="JOB", help="only end what this job left, on all its hosts")
@@ -55,6 +56,7 @@ def main(argv: list[str]) -> int:
                 f"the record of job {os.path.basename(folder)}": error
                 for folder, error in records.prune(given.all, dry_run).items()
             },
+            "code": frozen_code.prune(dry_run),
             "denylists": {
                 f"the list of imports not to preload in {path}": error
                 for path, error in preload_denylist.forget_all(dry_run).items()

@@ -1,0 +1,285 @@
+"""Has Python take source text from the view, wherever it would read a file for that."""
+
+import _frozen_importlib_external as external
+import _imp
+import _thread
+import io
+import marshal
+import os
+import sys
+
+from .finders import FrozenFolder, LastResort
+from .view import View, read_file
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_WATCHED = frozenset(("open", "os.rename", "os.link", "os.symlink"))
+_BY_TIME, _BY_HASH = b"\0\0\0\0", b"\3\0\0\0"  # how a .pyc is checked against its source (PEP 552)
+
+
+def install(header: str) -> None:
+    if not _is_of_the_job(header):
+        return
+    view = View(header)
+    finder = LastResort(view)
+    sys.meta_path.append(finder)
+    sys.path_hooks.insert(0, finder.path_hook)
+    _forget_finders(view)
+    _hook_loaders(view)
+    sys.meta_path.insert(0, Amender(view, {"linecache": _amend_linecache, "pkgutil": _amend_pkgutil}))
+    if sys.version_info < (3, 13):
+        _hook_tracebacks(view)
+    if _is_fork_server():
+        _wait_for_fork(view)
+    else:
+        _watch_writes(view)
+        _run_script_if_changed(view)
+
+
+def _is_of_the_job(header: str) -> bool:
+    """What a rank has handed to sbatch or ssh inherits the variable, but does not descend from the agent."""
+    agent, pid = header.split("/")[2:3], "self"
+    while stat := read_file(f"/proc/{pid}/stat", 0, 512):
+        if [pid := stat.rpartition(b")")[2].split()[1].decode()] == agent:
+            return bool(read_file(header, 0, 1)) and "frozen-code" in os.readlink(header)
+    return False
+
+
+def _is_fork_server() -> bool:
+    """Nobody else runs `site` after being told not to."""
+    return sys.orig_argv[1:3] == ["-S", "-u"] and sys.argv[1:2] == ["server"]
+
+
+def _wait_for_fork(view: View) -> None:
+    """An audit hook would slow the server's imports. And by the time of a fork, the agent may have other code."""
+    is_server = True
+
+    def in_child() -> None:
+        nonlocal is_server
+        if is_server:
+            is_server = False
+            if view.reload():
+                _forget_finders(view)
+            _watch_writes(view)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def _forget_finders(view: View) -> None:
+    for path in [path for path in sys.path_importer_cache if view.place(path) in view.folders]:
+        del sys.path_importer_cache[path]
+
+
+# Reading.
+
+
+def _hook_loaders(view: View) -> None:
+    loader: Any = external.SourceFileLoader
+    plain_get_code, plain_get_data, plain_open_code = loader.get_code, loader.get_data, io.open_code
+
+    def get_code(self: "Any", fullname: str) -> "Any":
+        path = self.get_filename(fullname)
+        if not (isinstance(path, str) and (texts := view.texts(path))):
+            return plain_get_code(self, fullname)
+        frozen, live = texts
+        if frozen != live:
+            view.note("changed", path)
+        if type(self).get_data is not get_data:  # a subclass makes something else of the file
+            return plain_get_code(self, fullname) if frozen == live else self.source_to_code(self.get_data(path), path)
+        if code := _cached_code(path, frozen, is_on_disk=frozen == live):
+            return code
+        code = self.source_to_code(frozen, path)
+        if frozen == live and not sys.dont_write_bytecode:
+            self._cache_bytecode(path, external.cache_from_source(path), _hashed_header(frozen) + marshal.dumps(code))
+        return code
+
+    def old_text(path: object) -> bytes | None:
+        if isinstance(path, str) and (text := view.old_text(path)) is not None:
+            view.note("changed", path)
+            return text
+        return None
+
+    def get_data(self: "Any", path: str) -> "Any":
+        return plain_get_data(self, path) if (text := old_text(path)) is None else text
+
+    def open_code(path: str) -> "Any":
+        return plain_open_code(path) if (text := old_text(path)) is None else io.BytesIO(text)
+
+    for function in (get_code, get_data):  # Python leaves the frames of that file out of tracebacks and warnings
+        function.__code__ = function.__code__.replace(co_filename=plain_get_code.__code__.co_filename)
+    loader.get_code, loader.get_data, io.open_code = get_code, get_data, open_code
+
+
+def _hashed_header(text: bytes) -> bytes:
+    """Any Python checks such a .pyc against the text itself, so it cannot pass for that of an edit."""
+    magic = external.MAGIC_NUMBER
+    return magic + _BY_HASH + _imp.source_hash(int.from_bytes(magic, "little"), text)
+
+
+def _cached_code(path: str, text: bytes, is_on_disk: bool) -> "Any":
+    cached = external.cache_from_source(path)
+    data = read_file(cached) or b""
+    try:
+        if data[:16] != _hashed_header(text):
+            if not (is_on_disk and data[:8] == external.MAGIC_NUMBER + _BY_TIME):
+                return None
+            # An edit can keep a file's size and mtime, which are all that Python compares. It cannot keep the ctime.
+            source = os.stat(path)
+            stamp = b"".join((int(each) & 0xFFFFFFFF).to_bytes(4, "little") for each in (source.st_mtime, len(text)))
+            if data[8:16] != stamp or os.stat(cached).st_mtime_ns <= source.st_ctime_ns:
+                return None
+        code = marshal.loads(memoryview(data)[16:])
+        _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
+    except (OSError, EOFError, ValueError, TypeError):
+        return None
+    return code
+
+
+class Amender:
+    """A finder that amends some modules of the standard library as they are imported, which they may never be."""
+
+    def __init__(self, view: View, amendments: "dict[str, Callable[[View, Any], None]]") -> None:
+        self._view, self._amendments = view, amendments
+        for name in amendments.keys() & sys.modules.keys():
+            amendments[name](view, sys.modules[name])
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in self._amendments:
+            return None
+        others = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if not spec or not spec.loader or self._view.has(spec.origin or ""):  # the user has a module of that name
+            return spec
+        loader, amend, view = spec.loader, self._amendments[name], self._view
+
+        class Loader:
+            def __getattr__(self, name: str) -> "Any":
+                return getattr(loader, name)
+
+            def exec_module(self, module: "Any") -> None:
+                module.__loader__ = spec.loader = loader
+                loader.exec_module(module)
+                amend(view, module)
+
+        spec.loader = Loader()
+        return spec
+
+
+def _amend_linecache(view: View, linecache: "Any") -> None:
+    """It gives the lines of tracebacks, of warnings, and of `inspect`, from which torch.jit and Triton compile."""
+    plain = linecache.updatecache
+
+    def updatecache(filename: str, module_globals: "Any" = None) -> "Any":
+        if not isinstance(filename, str) or (text := view.old_text(filename)) is None:
+            return plain(filename, module_globals)
+        try:
+            source = external.decode_source(text)
+        except (SyntaxError, ValueError):
+            return []
+        lines = io.StringIO(source if source.endswith("\n") else source + "\n").readlines()
+        linecache.cache[filename] = len(text), -1, lines, filename  # no file has that time, so a check comes back here
+        return lines
+
+    linecache.updatecache = updatecache
+
+
+def _amend_pkgutil(view: View, pkgutil: "Any") -> None:
+    plain = pkgutil.iter_importer_modules.dispatch(external.FileFinder)
+    pkgutil.iter_importer_modules.register(
+        FrozenFolder, lambda finder, prefix="": finder.list_modules(prefix, plain(finder))
+    )
+
+
+def _hook_tracebacks(view: View) -> None:
+    """Until 3.13, Python prints an uncaught exception in C, which reads the files for itself."""
+    threads: Any = _thread
+    plain, plain_of_thread = sys.__excepthook__, threads._excepthook
+
+    def has_old_lines(error: BaseException | None) -> bool:
+        seen, files = set(), set()
+        while error is not None and id(error) not in seen:
+            seen.add(id(error))
+            frames = getattr(error, "__traceback__", None)
+            while frames:
+                files.add(frames.tb_frame.f_code.co_filename)
+                frames = frames.tb_next
+            error = getattr(error, "__cause__", None) or getattr(error, "__context__", None)
+        return any(view.old_text(file) is not None for file in files)
+
+    def excepthook(kind: "Any", error: "Any", frames: "Any") -> None:
+        if sys.stderr and has_old_lines(error):
+            __import__("traceback").print_exception(kind, error, frames)
+        else:
+            plain(kind, error, frames)
+
+    def of_thread(failed: "Any") -> None:
+        if sys.stderr and failed.thread and failed.exc_type is not SystemExit and has_old_lines(failed.exc_value):
+            print(f"Exception in thread {failed.thread.name}:", file=sys.stderr, flush=True)
+            excepthook(failed.exc_type, failed.exc_value, failed.exc_traceback)
+        else:
+            plain_of_thread(failed)
+
+    for module, name, old, new in (
+        (sys, "excepthook", plain, excepthook),
+        (sys, "__excepthook__", plain, excepthook),  # libraries compare the two, to see if somebody has set a hook
+        (threads, "_excepthook", plain_of_thread, of_thread),
+        (sys.modules.get("threading"), "excepthook", plain_of_thread, of_thread),
+    ):
+        if getattr(module, name, None) is old:
+            setattr(module, name, new)
+
+
+def _run_script_if_changed(view: View) -> None:
+    """For `python script.py`, Python reads the file in C. It raises an audit event first, and then we run it."""
+    if (text := view.old_text(sys.argv[0])) is None:
+        return
+
+    def run(event: str, arguments: "tuple[Any, ...]") -> None:
+        if event != "cpython.run_file":
+            return
+        view.note("changed", path := arguments[0])
+        main = vars(sys.modules["__main__"])
+        main.update(__file__=path, __cached__=None, __loader__=external.SourceFileLoader("__main__", path))
+        try:
+            exec(compile(text, path, "exec", dont_inherit=True), main)
+        except Exception as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.exit(1)
+        sys.exit(0)
+
+    vars(run)["__cantrace__"] = True  # or debuggers and profilers would not see the script
+    sys.addaudithook(run)
+
+
+# Writing.
+
+
+def _watch_writes(view: View) -> None:
+    """What the job writes, it is to get back."""
+    endings = (".py", *map(os.path.basename, view.arguments))
+
+    def on_write(path: "Any", source: "Any" = None) -> None:
+        if (path := os.fsdecode(path)).endswith(endings):
+            view.note_written(path)
+        elif source and os.path.isdir(source := os.fsdecode(source)):
+            target = view.locate(path)
+            for folder in [each for each in view.folders if f"{each}/".startswith(f"{target}/")]:
+                for name in view.folders[folder]:
+                    view.note_written(f"{folder}/{name}", now_at=f"{source}{folder[len(target) :]}/{name}")
+
+    def audit(event: str, arguments: "tuple[Any, ...]") -> None:
+        if event in _WATCHED:
+            try:
+                if event != "open":
+                    on_write(arguments[1], arguments[0] if event == "os.rename" else None)
+                elif arguments[2] & _WRITING:
+                    on_write(arguments[0])
+            except (TypeError, ValueError, LookupError, OSError):  # a descriptor; or a mistake, which is not ours
+                pass
+
+    sys.addaudithook(audit)

@@ -1,0 +1,196 @@
+"""A node's copy of the frozen code. It lies in the agent's memory, so no disk can lose it, and no kill can leave it."""
+
+import asyncio
+import binascii
+import os
+import socket
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+from muster.errors import MusterError
+from muster.forkserver.scratch import memory_file
+from muster.frozen import changes, pack, store
+from muster.frozen.inside.view import View, framed, read_file
+from muster.job.frozen import CODE, SITE, Frozen
+from muster.job.launch import Launch
+from muster.protocol import messages as m
+from muster.system.pipes import path_of, write_all
+from muster.system.waiting import in_thread
+
+_PIECE = 256 << 10
+_REPORT_EVERY = 1.0
+_REPORTS = {
+    "changed": "changed since the command: {}. The job runs the frozen code; --live-code would run the new.",
+    "unfrozen": "changed since the command, and not frozen: {}",
+}
+
+
+class NodeCode:
+    """Under --live-code it holds nothing, and changes nothing."""
+
+    def __init__(self, launch: Launch, post: Callable[[m.Message], None]) -> None:
+        self.launch, self.post, self.frozen = launch, post, launch.frozen
+        self._view: View | None = None
+        self._header: int | None = None
+        self._files: list[int] = []  # the pack and the journal, after those that they have replaced
+        self._pieces: list[str] = []
+        self._has_arrived = asyncio.Event()
+        self._is_own = not launch.driven  # it was frozen here, and so may differ from node 0's
+        self._of_node_0: asyncio.Future[m.Code] = asyncio.get_running_loop().create_future()
+        self._reported: set[tuple[str, str]] = set()
+        self._baseline: asyncio.Future[tuple[dict[str, int], dict[str, list[str]]]] | None = None
+
+    async def fetch(self, can_ask_driver: bool) -> None:
+        """From the Launch; else from the store; else from the driver; else from this node's own files."""
+        if not (frozen := self.frozen):
+            return
+        frozen.pack = frozen.pack or await in_thread(store.load_pack, frozen.digest)
+        if not frozen.pack and can_ask_driver:
+            self.post(m.WantCode())
+            await self._has_arrived.wait()
+        elif not frozen.pack:
+            from muster.frozen.command import Freeze
+
+            assert self.launch.driven
+            environ = {**os.environ, **self.launch.driven.environ}
+            frozen, self._is_own = (await in_thread(Freeze, self.launch.spec, environ)).frozen, True
+        self.use(frozen)
+        self._report_now_and_then()
+
+    def hear(self, message: m.CodePiece | m.Code) -> None:
+        if isinstance(message, m.Code):
+            self._of_node_0.set_result(message)
+        elif self.frozen and not self._has_arrived.is_set():  # srun brings us what another node has asked for, too
+            self._pieces.append(message.data)
+            if message.is_last:
+                pieces, self._pieces = map(binascii.a2b_base64, self._pieces), []
+                self.frozen.pack = self.frozen.pack or b"".join(map(zlib.decompress, pieces))
+                self._has_arrived.set()
+
+    def use(self, frozen: Frozen) -> bool:
+        """The ranks of the next attempt run this. Returns whether files have come or gone.
+
+        Then the fork server must start again. If only their texts differ, it finds out by itself whether it must.
+        """
+        before, self.frozen = self.frozen, frozen
+        if is_other := not (self._files and before and before.digest == frozen.digest):
+            while len(self._files) > 2:
+                os.close(self._files.pop(0))
+            self._files += [_in_memory("frozen-pack", frozen.pack), _in_memory("frozen-journal", b"")]
+        cwd = self.launch.spec.program.cwd
+        header = {
+            "pack": path_of(self._files[-2]),
+            "journal": path_of(self._files[-1]),
+            "run": frozen.run,
+            "time": frozen.time,
+            "is_spread": self.launch.rendezvous.nnodes.max > 1,
+            "arguments": list(frozen.arguments),
+            "links": _link(os.path.realpath(cwd), frozen.cwd),
+        }
+        new = _in_memory("frozen-code", framed(header))
+        if self._header is None:
+            self._header = new
+        else:  # the name stays, and no reader meets half a header
+            os.dup2(new, self._header, inheritable=False)
+            os.close(new)
+        self._view = View(path_of(self._header))
+        if not (before and is_other and len(self._files) > 2):
+            return False
+        return dict(pack.files_in(before.pack)).keys() != dict(pack.files_in(frozen.pack)).keys()
+
+    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        if self._header is None:
+            return {}
+        path = os.pathsep.join(filter(None, [SITE, environ.get("PYTHONPATH")]))
+        return {CODE: path_of(self._header), "PYTHONPATH": path}
+
+    def read(self, path: str) -> bytes | None:
+        """A source file, as the ranks would get it."""
+        return self._view.text(path) if self._view else read_file(path)
+
+    async def agree(self, send: Callable[[m.Message], None]) -> bool:
+        """Take node 0's code, or raise MusterError if we can do neither that nor run the same. Returns as `use`."""
+        if not (self._is_own and (ours := self.frozen)):
+            return False
+        send(m.Code(ours.digest))
+        if not (theirs := await self._of_node_0).digest:  # --live-code was given there
+            return False
+        agreed = replace(ours, run=theirs.run)
+        if theirs.digest == ours.digest:
+            agreed = replace(agreed, time=theirs.time)
+        elif theirs.cwd == ours.cwd and (packed := await in_thread(store.load_pack, theirs.digest)):
+            agreed = replace(agreed, time=theirs.time, digest=theirs.digest, pack=packed)
+        else:
+            # The channel carries no code. A file that only one node has is no second version of anything.
+            sums = pack.checksums(ours.pack, ours.cwd)
+            if differing := [path for path, each in sums.items() if theirs.checksums.get(path, each) != each]:
+                raise MusterError(
+                    f"this node has other code than the job was started with: {changes.some_of(differing)}. "
+                    "Copy node 0's files here as they were then, or give --live-code on every node."
+                )
+        return self.use(agreed)
+
+    async def begin_attempt(self) -> None:
+        """On one node: says what has changed since the attempt before."""
+        if not (self.frozen and self._view):
+            return
+        cwd, arguments = self.launch.spec.program.cwd, self.frozen.arguments
+        if self._baseline:
+            written = {word for word in arguments if self._view.is_written(os.path.join(cwd, word))}
+            if text := await in_thread(changes.describe, cwd, *await self._baseline, written):
+                self.post(m.Notice(text, is_warning=True))
+            else:
+                return
+        self._baseline = in_thread(changes.look_again, cwd, arguments, self.frozen.packages)
+
+    def report(self) -> None:
+        """Tell the user what the job's processes have put into the journal."""
+        for kind, text in _REPORTS.items():
+            noted = self._view.noted(kind) if self._view else []
+            if self.frozen and (paths := sorted(path for path in noted if (kind, path) not in self._reported)):
+                self._reported.update((kind, path) for path in paths)
+                names = changes.some_of([path.removeprefix(f"{self.frozen.cwd}/") for path in paths])
+                self.post(m.Notice(text.format(names), socket.gethostname(), is_warning=True))
+
+    def _report_now_and_then(self) -> None:
+        self.report()
+        asyncio.get_running_loop().call_later(_REPORT_EVERY, self._report_now_and_then)
+
+
+def answer(frozen: Frozen | None, asked: m.Code) -> m.Code:
+    """Node 0's, to a node that has said what it has."""
+    if not frozen:
+        return m.Code("")
+    sums = {} if asked.digest == frozen.digest else _checksums(frozen.pack, frozen.cwd)
+    return m.Code(frozen.digest, frozen.run, frozen.time, frozen.cwd, sums)
+
+
+@lru_cache(maxsize=1)
+def _checksums(packed: bytes, cwd: str) -> dict[str, int]:
+    return pack.checksums(packed, cwd)
+
+
+@lru_cache(maxsize=1)
+def in_pieces(packed: bytes) -> bytes:
+    """The driver's answer to WantCode."""
+
+    def pieces() -> Iterator[m.CodePiece]:
+        for at in range(0, len(packed), _PIECE):
+            data = binascii.b2a_base64(zlib.compress(packed[at : at + _PIECE], 1), newline=False)
+            yield m.CodePiece(data.decode(), is_last=at + _PIECE >= len(packed))
+
+    return b"".join(map(m.encode, pieces()))
+
+
+def _in_memory(name: str, data: bytes) -> int:
+    write_all(fd := memory_file(name), data)
+    return fd
+
+
+def _link(here: str, there: str) -> dict[str, str]:
+    """The project may lie elsewhere on this node than where it was frozen: behind a link, or as Ray's copy."""
+    while os.path.basename(here) == os.path.basename(there) and min(here.count("/"), there.count("/")) > 1:
+        here, there = os.path.dirname(here), os.path.dirname(there)
+    return {} if here == there else {here: there}

@@ -1,0 +1,73 @@
+"""Removes from the store what no queued or running job needs."""
+
+import os
+import time
+from contextlib import suppress
+from glob import escape, glob
+
+from muster.frozen import store
+from muster.records import store as records
+from muster.words import size_text
+
+_MAX_BYTES = 1 << 30
+_SUBMITTING = 3600  # for so long, a note that names no job yet may be about to
+
+
+def prune(dry_run: bool = False) -> dict[str, str | None]:
+    """Returns what was removed, in words, each with the reason why it is still there, or None."""
+    return {
+        f"the frozen code {os.path.basename(path)[:12]} ({size_text(status.st_size)})": _remove(path, dry_run)
+        for path, status in _unused(_packs(), dry_run)
+    }
+
+
+def prune_if_large() -> None:
+    """Down to half the limit, oldest first, so that it is seldom done."""
+    packs = _packs()
+    total = sum(status.st_size for _, status in packs)
+    for path, status in _unused(packs, dry_run=False) if total > _MAX_BYTES else ():
+        if total > _MAX_BYTES // 2 and not _remove(path, dry_run=False):
+            total -= status.st_size
+
+
+def _packs() -> list[tuple[str, os.stat_result]]:
+    """Oldest first, with the drafts of writers that were killed."""
+    found = []
+    for path in glob(f"{escape(store.folder())}/*.pack*"):
+        with suppress(OSError):
+            status = os.stat(path)
+            if path.endswith(".pack") or time.time() - status.st_mtime > _SUBMITTING:
+                found.append((path, status))
+    return sorted(found, key=lambda each: each[1].st_mtime)
+
+
+def _unused(packs: list[tuple[str, os.stat_result]], dry_run: bool) -> list[tuple[str, os.stat_result]]:
+    """This also removes the notes of the jobs that are over."""
+    live = [record.job for record in records.all_records() if record.state() in ("running", "queued")]
+    frozen = [job["frozen"] for job in live if job.get("frozen")]
+    needed, runs = {each["digest"] for each in frozen}, {each["run"] for each in frozen}
+    # A requeue also runs again those lines of a batch script that have ended.
+    jobs = {name for job in live for name in job.get("known_as", ())}
+    for path in glob(f"{escape(store.folder())}/notes/**/*.json", recursive=True):
+        if not (note := store.load_note(path)):
+            continue
+        is_being_submitted = not note.job and time.time() - note.frozen.time < _SUBMITTING
+        if is_being_submitted or note.job in jobs or note.frozen.run in runs:
+            needed.add(note.frozen.digest)
+        elif not dry_run:
+            with suppress(OSError):
+                os.unlink(path)
+                if os.path.basename(os.path.dirname(path)) != "notes":
+                    os.rmdir(os.path.dirname(path))
+    return [(path, status) for path, status in packs if os.path.basename(path).removesuffix(".pack") not in needed]
+
+
+def _remove(path: str, dry_run: bool) -> str | None:
+    try:
+        if not dry_run:
+            os.unlink(path)
+    except FileNotFoundError:  # another muster was removing it too
+        pass
+    except OSError as error:
+        return error.strerror or str(error)
+    return None

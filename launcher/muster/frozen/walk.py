@@ -1,0 +1,118 @@
+"""Collects the Python sources under some folders. Data, environments and other projects cost it next to nothing."""
+
+import os
+import stat
+from collections import deque
+from contextlib import suppress
+
+from muster.frozen.inside.view import MAX_FILE, is_own
+
+MAX_FILES, MAX_BYTES = 20_000, 256 << 20
+# A folder is given up when it has shown this many more entries than ten for each source.
+_CROWD = 2000
+# What the search through folders that hold no source may cost, in entries: beneath one such folder, and in all.
+_PER_BRANCH, _IN_ALL = 4000, 20_000
+_PER_FOLDER = 50  # to open one costs as much as that many entries, on a network file system
+_NEVER = {"__pycache__", "node_modules", "wandb", "mlruns"}
+_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+
+
+class Walk:
+    """What has been collected so far, by real folder and name."""
+
+    def __init__(self) -> None:
+        self.folders: dict[str, dict[str, bytes]] = {}
+        self.links: dict[str, str] = {}  # to folders, each with its real path
+        self.partial: set[str] = set()  # the folders that were not searched to the end
+        self.is_full = False
+        self._seen: set[str] = set()
+        self._count = self._size = self._wasted = 0
+
+    def add_tree(self, root: str, descend: bool = True) -> None:
+        """Breadth first, so that what lies near the root is there whatever runs out."""
+        root = self.resolve(root)
+        if not (is_own(root) and os.path.isdir(root)):
+            return
+        self.folders.setdefault(root, {})
+        # With each folder, what is left to spend on its branch, if no source has been seen there.
+        queue: deque[tuple[str, list[int] | None]] = deque([(root, None)])
+        while queue and not self.is_full:
+            folder, budget = queue.popleft()
+            if folder in self._seen:
+                continue
+            if budget and (budget[0] <= 0 or self._wasted >= _IN_ALL):
+                self.partial.add(os.path.dirname(folder))
+                continue
+            sources, inner, cost = self._list(folder, is_root=folder == root)
+            if not descend:
+                self.partial.add(folder)
+                inner = []
+            for name in sources:
+                self.add_file(folder, name)
+            if sources:
+                self._add_parents(folder, root)
+                budget = None
+            elif folder != root:
+                budget = budget or [_PER_BRANCH]
+                budget[0] -= cost
+                self._wasted += cost
+            if len(inner) * _PER_FOLDER > _PER_BRANCH and "__init__.py" not in sources:  # runs, or classes of images
+                budget = budget or [_PER_BRANCH]
+            queue += ((self.resolve(entry.path) if entry.is_symlink() else entry.path, budget) for entry in inner)
+
+    def add_file(self, folder: str, name: str) -> bytes | None:
+        """`folder` is a real path. Returns the text, if it is a regular file of a fit size."""
+        if (text := self.folders.get(folder, {}).get(name)) is not None or self.is_full:
+            return text
+        with suppress(OSError, ValueError):
+            status = os.stat(path := f"{folder}/{name}")  # to open a pipe would wake its writer
+            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE:
+                with open(path, "rb", buffering=0) as file:
+                    text = self.folders.setdefault(folder, {})[name] = file.readall()
+                self._count, self._size = self._count + 1, self._size + len(text)
+                self.is_full = self._count >= MAX_FILES or self._size >= MAX_BYTES
+        return text
+
+    def resolve(self, folder: str) -> str:
+        real = os.path.realpath(folder)
+        if real != (typed := os.path.abspath(folder)) and os.pardir not in folder.split(os.sep):
+            self.links[typed] = real
+        return real
+
+    def _add_parents(self, folder: str, root: str) -> None:
+        """They may be namespace packages."""
+        while (folder := os.path.dirname(folder)).startswith(f"{root}/"):
+            self.folders.setdefault(folder, {})
+
+    def _list(self, folder: str, is_root: bool) -> tuple[list[str], list[os.DirEntry[str]], int]:
+        """Its sources, the folders in it that may hold more, and what the look has cost."""
+        sources: list[str] = []
+        inner, marks, count = [], set(), 0
+        with suppress(OSError), os.scandir(folder) as entries:
+            for count, entry in enumerate(entries):
+                name = entry.name
+                if count > _CROWD + 10 * len(sources):
+                    self.partial.add(folder)
+                    if os.path.isfile(f"{folder}/__init__.py"):
+                        sources.append("__init__.py")
+                    break
+                if name in _OF_AN_ENVIRONMENT or (name == ".git" and _is_folder(entry)):
+                    marks.add(name)
+                elif name.endswith(".py"):
+                    sources.append(name)
+                elif name[0] != "." and not (entry.is_symlink() and "." in name) and _is_folder(entry):
+                    if name not in _NEVER or os.path.exists(f"{entry.path}/__init__.py"):
+                        inner.append(entry)
+        # A repository within ours is another project, unless it is a package. A submodule's .git is no folder.
+        if not is_root and (not is_own(folder) or (marks and "__init__.py" not in sources)):
+            self.partial.add(os.path.dirname(folder))
+            return [], [], _PER_FOLDER
+        self._seen.add(folder)
+        return sources, sorted(inner, key=lambda entry: entry.name), _PER_FOLDER + count
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that loops
+        return False
