@@ -35,7 +35,7 @@ def write_project(desk, size):
         ("ssh", 0),
         ("ssh", 1 << 20),
         ("slurm", 1 << 20),
-        ("mpi", 0),
+        ("mpi", 1 << 20),
         pytest.param("pdsh", 1 << 20, marks=pytest.mark.slow),
     ],
 )
@@ -45,14 +45,6 @@ def test_hosts_with_disks_of_their_own_run_the_drivers_code(desk, slurm_cluster,
         arguments = "--backend", backend, "--hosts", "node2,node3", "t.py"
         job = desk.run("run", *arguments, on=slurm_cluster["node1"], cwd=project)
     assert job.lines == ["rate 1 None"] * 2
-
-
-def test_a_task_of_mpirun_that_cannot_be_sent_the_code_is_refused_if_its_own_differs(desk, slurm_cluster):
-    write_project(desk, 1 << 20)
-    with own_disks(desk, slurm_cluster) as project:
-        arguments = "--backend", "mpi", "--hosts", "node2,node3", "t.py"
-        job = desk.run("run", *arguments, on=slurm_cluster["node1"], cwd=project, code=2)
-    assert not job.out and "node3" in job.verdict
 
 
 def test_a_submitted_job_runs_the_code_profile_and_hostfile_of_its_command(desk, slurm_cluster):

@@ -413,7 +413,7 @@ def test_every_node_gets_the_module_that_rank_0_writes_and_the_next_job_does_not
         (desk.folder / "done").unlink()
 
 
-def in_slurm_job(desk, *arguments, requeues=0, started=0, code=0):
+def in_slurm_job(desk, *arguments, requeues=0, started=1, code=0):
     """With the variables alone of a batch job. tests/cluster has the real one."""
     env = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(requeues), "SLURM_JOB_START_TIME": str(started)}
     return desk.run("run", "--backend", "local", *arguments, env=env, code=code)
@@ -421,7 +421,7 @@ def in_slurm_job(desk, *arguments, requeues=0, started=0, code=0):
 
 def test_after_a_requeue_each_line_of_a_batch_script_has_the_code_and_profile_of_its_first_start(desk):
     def prepare(rate):
-        write(desk, {name: f"import os\nprint({rate}, os.environ['SITE'])" for name in ("a.py", "b.py")})
+        write(desk, dict.fromkeys(("a.py", "b.py"), f"import os\nprint({rate}, os.environ['SITE'])"))
         desk.write("muster.toml", f"[env]\nSITE = {rate}")
 
     prepare(1)

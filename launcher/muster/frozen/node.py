@@ -2,10 +2,11 @@
 
 import asyncio
 import binascii
+import math
 import os
 import socket
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -19,7 +20,7 @@ from muster.protocol import messages as m
 from muster.system.pipes import path_of, write_all
 from muster.system.waiting import in_thread
 
-_PIECE = 256 << 10
+_PIECE = 512 << 10
 _REPORT_EVERY = 1.0
 _REPORTS = {
     "changed": "changed since the command: {}. The job runs the frozen code; --live-code would run the new.",
@@ -35,39 +36,22 @@ class NodeCode:
         self._view: View | None = None
         self._header: int | None = None
         self._files: list[int] = []  # the pack and the journal, after those that they have replaced
-        self._pieces: list[str] = []
-        self._has_arrived = asyncio.Event()
-        self._is_own = not launch.driven  # it was frozen here, and so may differ from node 0's
-        self._of_node_0: asyncio.Future[m.Code] = asyncio.get_running_loop().create_future()
+        self._answers: asyncio.Queue[m.Code | m.CodePiece] = asyncio.Queue()
         self._reported: set[tuple[str, str]] = set()
         self._baseline: asyncio.Future[tuple[dict[str, int], dict[str, list[str]]]] | None = None
 
     async def fetch(self, can_ask_driver: bool) -> None:
-        """From the Launch; else from the store; else from the driver; else from this node's own files."""
-        if not (frozen := self.frozen):
+        """From the Launch, or the store, or the driver. A node that the driver cannot reach must wait for `agree`."""
+        if not (frozen := self.launch.frozen):
             return
         frozen.pack = frozen.pack or await in_thread(store.load_pack, frozen.digest)
         if not frozen.pack and can_ask_driver:
-            self.post(m.WantCode())
-            await self._has_arrived.wait()
-        elif not frozen.pack:
-            from muster.frozen.command import Freeze
-
-            assert self.launch.driven
-            environ = {**os.environ, **self.launch.driven.environ}
-            frozen, self._is_own = (await in_thread(Freeze, self.launch.spec, environ)).frozen, True
-        self.use(frozen)
+            await self._ask_for_pack(frozen, self.post)
+        self.use(frozen if frozen.pack else replace(frozen, digest="", time=math.inf, pack=pack.make({}, {}, {})))
         self._report_now_and_then()
 
-    def hear(self, message: m.CodePiece | m.Code) -> None:
-        if isinstance(message, m.Code):
-            self._of_node_0.set_result(message)
-        elif self.frozen and not self._has_arrived.is_set():  # srun brings us what another node has asked for, too
-            self._pieces.append(message.data)
-            if message.is_last:
-                pieces, self._pieces = map(binascii.a2b_base64, self._pieces), []
-                self.frozen.pack = self.frozen.pack or b"".join(map(zlib.decompress, pieces))
-                self._has_arrived.set()
+    def hear(self, answer: m.Code | m.CodePiece) -> None:
+        self._answers.put_nowait(answer)
 
     def use(self, frozen: Frozen) -> bool:
         """The ranks of the next attempt run this. Returns whether files have come or gone.
@@ -112,10 +96,13 @@ class NodeCode:
 
     async def agree(self, send: Callable[[m.Message], None]) -> bool:
         """Take node 0's code, or raise MusterError if we can do neither that nor run the same. Returns as `use`."""
-        if not (self._is_own and (ours := self.frozen)):
+        if not (ours := self.launch.frozen) or (self.launch.driven and ours.pack):
             return False
+        if self.launch.driven:
+            await self._ask_for_pack(ours, send)
+            return self.use(ours)
         send(m.Code(ours.digest))
-        if not (theirs := await self._of_node_0).digest:  # --live-code was given there
+        if not (isinstance(theirs := await self._answers.get(), m.Code) and theirs.digest):  # it has --live-code
             return False
         agreed = replace(ours, run=theirs.run)
         if theirs.digest == ours.digest:
@@ -123,7 +110,7 @@ class NodeCode:
         elif theirs.cwd == ours.cwd and (packed := await in_thread(store.load_pack, theirs.digest)):
             agreed = replace(agreed, time=theirs.time, digest=theirs.digest, pack=packed)
         else:
-            # The channel carries no code. A file that only one node has is no second version of anything.
+            # No code goes to a joined node, whose key may be guessed. A file that only one has is no second version.
             sums = pack.checksums(ours.pack, ours.cwd)
             if differing := [path for path, each in sums.items() if theirs.checksums.get(path, each) != each]:
                 raise MusterError(
@@ -154,34 +141,43 @@ class NodeCode:
                 names = changes.some_of([path.removeprefix(f"{self.frozen.cwd}/") for path in paths])
                 self.post(m.Notice(text.format(names), socket.gethostname(), is_warning=True))
 
+    async def _ask_for_pack(self, frozen: Frozen, send: Callable[[m.Message], None]) -> None:
+        """One piece at a time, so that whoever serves a thousand nodes holds little for each."""
+        pieces: list[bytes] = []
+        while True:
+            send(m.WantCode(len(pieces)))
+            piece = await self._answers.get()
+            assert isinstance(piece, m.CodePiece)
+            pieces.append(zlib.decompress(binascii.a2b_base64(piece.data)))
+            if len(pieces[-1]) < _PIECE:
+                break
+        if pack.digest_of(packed := b"".join(pieces)) != frozen.digest:
+            raise MusterError("the frozen code was damaged on its way here. Run the job again.", code=1)
+        frozen.pack = packed
+
     def _report_now_and_then(self) -> None:
         self.report()
         asyncio.get_running_loop().call_later(_REPORT_EVERY, self._report_now_and_then)
 
 
-def answer(frozen: Frozen | None, asked: m.Code) -> m.Code:
-    """Node 0's, to a node that has said what it has."""
+def answer(launch: Launch, asked: m.Code | m.WantCode) -> m.Code | m.CodePiece:
+    """The driver's or the coordinator's, to an agent."""
+    frozen = launch.frozen
+    if isinstance(asked, m.WantCode):
+        return _piece(frozen.pack if frozen and launch.driven else b"", asked.piece)
     if not frozen:
         return m.Code("")
     sums = {} if asked.digest == frozen.digest else _checksums(frozen.pack, frozen.cwd)
     return m.Code(frozen.digest, frozen.run, frozen.time, frozen.cwd, sums)
 
 
-@lru_cache(maxsize=1)
-def _checksums(packed: bytes, cwd: str) -> dict[str, int]:
-    return pack.checksums(packed, cwd)
+_checksums = lru_cache(maxsize=1)(pack.checksums)
 
 
-@lru_cache(maxsize=1)
-def in_pieces(packed: bytes) -> bytes:
-    """The driver's answer to WantCode."""
-
-    def pieces() -> Iterator[m.CodePiece]:
-        for at in range(0, len(packed), _PIECE):
-            data = binascii.b2a_base64(zlib.compress(packed[at : at + _PIECE], 1), newline=False)
-            yield m.CodePiece(data.decode(), is_last=at + _PIECE >= len(packed))
-
-    return b"".join(map(m.encode, pieces()))
+@lru_cache(maxsize=256)
+def _piece(packed: bytes, number: int) -> m.CodePiece:
+    data = zlib.compress(packed[number * _PIECE : (number + 1) * _PIECE], 1)
+    return m.CodePiece(binascii.b2a_base64(data, newline=False).decode())
 
 
 def _in_memory(name: str, data: bytes) -> int:
