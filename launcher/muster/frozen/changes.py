@@ -13,7 +13,7 @@ from muster.words import printable
 _MAX_SETTINGS = 1 << 20
 _NOT_SETTINGS = (
     *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp", ".pkl", ".pickle", ".tar", ".npy", ".npz", ".h5"),
-    *(".msgpack", ".onnx", ".gguf", ".log", ".out", ".err", ".db", ".py"),
+    *(".msgpack", ".onnx", ".gguf", ".log", ".out", ".err", ".db"),
 )
 _MAX_ARGUMENTS = 200
 _MAX_NAMED = 8
@@ -22,7 +22,8 @@ _MAX_NAMED = 8
 def named_files(program: Program) -> dict[str, int]:
     """With their checksums. `--config=a.yaml`, `config=a.yaml` and `@a.args` count too."""
     words = [word.rpartition("=")[2].removeprefix("@") for word in program.command[1:_MAX_ARGUMENTS]]
-    sums = {word: _checksum(os.path.join(program.cwd, word)) for word in words if not word.endswith(_NOT_SETTINGS)}
+    passed_over = (*_NOT_SETTINGS, ".py") if program.kind == "program" else _NOT_SETTINGS  # there it is the script
+    sums = {word: _checksum(os.path.join(program.cwd, word)) for word in words if not word.endswith(passed_over)}
     return {word: checksum for word, checksum in sums.items() if checksum is not None}
 
 

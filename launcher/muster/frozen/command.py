@@ -80,10 +80,8 @@ class ForLaunch:
         found = earlier.find(launch.spec.program, environ)
         frozen = self._recall(found) if found.digest else self._freeze_now()
         self.launch = replace(launch, frozen=frozen)
-        if found.name and not found.note and slurm.requeue_count(environ) and not launch.rendezvous.node_rank:
-            say(
-                "the earlier starts of this job have left no frozen code for this command, so it runs the present code."
-            )
+        if found.stem and not found.note and slurm.requeue_count(environ) and not launch.rendezvous.node_rank:
+            say("this job's earlier starts have left no frozen code for this command, so it runs the present code.")
         if launch.rendezvous.node_rank:  # all that counts is node 0's
             return
         is_saved = threading.Event()
@@ -115,7 +113,7 @@ class ForLaunch:
 
     def _recall(self, found: earlier.Earlier) -> Frozen:
         assert found.digest
-        if not (packed := earlier.pack_of(found.digest)):
+        if not (found.note and (packed := earlier.pack_of(found.digest))):
             if (now := self._freeze_now()).digest != found.digest:
                 raise MusterError(
                     f"the code that was frozen for this job is not in {store.folder()}, and the files have changed "
@@ -123,35 +121,37 @@ class ForLaunch:
                     "they do, or give --live-code.",
                     code=1,
                 )
-            packed = now.pack
-        if not found.note:
-            return replace(self._freeze_now(), digest=found.digest, pack=packed)
+            if not found.note:
+                say(f"{store.folder()} has nothing on this job. Its code is unchanged, but its profile is read anew.")
+                return now
+            packed, self._freeze = now.pack, None
         frozen = replace(found.note.frozen, pack=packed)
-        self._freeze = None
         if not self.launch.rendezvous.node_rank:
             if text := changes.describe(self.launch.spec.program.cwd, frozen.arguments, frozen.packages):
                 say(text)
         return frozen
 
     def _keep(self, frozen: Frozen, found: earlier.Earlier, is_saved: threading.Event) -> None:
-        environ, is_new = self._environ, False
-        settings = found.note.settings if found.note else list(textfile.seen.items())
-        note = Note(frozen, settings, slurm.job_id(environ), earlier.this_start(environ))
+        environ, is_new, name = self._environ, False, f"{found.stem}-{frozen.run}"
+        arguments = earlier.arguments_of(self.launch.spec.program)
+        note = found.note or Note(frozen, list(textfile.seen.items()), slurm.job_id(environ), arguments)
+        note.used_by = earlier.this_start(environ)
         try:
             is_new = store.save_pack(frozen)
-            if found.name:
-                earlier.forget_older_job(environ)
-                store.save_note(found.name, note)
+            is_saved.set()
+            if found.stem:
+                earlier.forget_older_job(found.stem, arguments, environ)
+                store.save_note(name, note)
         except OSError as error:
-            if found.name:  # any other job has all that it needs in memory
+            is_saved.set()
+            if found.stem:  # any other job has all that it needs in memory
                 say(_cannot_keep(error, "a requeue will run the code as it is then"))
-        is_saved.set()
         with suppress(OSError):
             if self._freeze:
                 self._freeze.ask_git()
-                if found.name and frozen.summary["commit"]:
-                    store.save_note(found.name, note)
-            if is_new:
+                if found.stem and frozen.summary["commit"]:
+                    store.save_note(name, note)
+            if is_new or found.stem:
                 _prune()
 
 
@@ -170,8 +170,7 @@ class ForQueue:
         self._note = Note(freeze.frozen, list(textfile.seen.items()))
         try:
             self._save()  # the note first: it keeps the pack from being pruned
-            if store.save_pack(freeze.frozen):
-                _prune()
+            store.save_pack(freeze.frozen)
         except OSError as error:
             say(_cannot_keep(error, "the job will run the code as it is at its start"))
         else:
@@ -184,15 +183,16 @@ class ForQueue:
             self._note.job = job or "none"
             with suppress(OSError):
                 self._save()
+                _prune()
 
     def _save(self) -> None:
         store.save_note(f"submit-{self._note.frozen.run}", self._note)
 
 
 def _prune() -> None:
-    from muster.frozen.prune import prune_if_large
+    from muster.frozen.prune import prune_now_and_then
 
-    prune_if_large()
+    prune_now_and_then()
 
 
 def _cannot_keep(error: OSError, consequence: str) -> str:

@@ -1,9 +1,10 @@
 """Finds what was frozen for this command before: by `muster submit`, or by an earlier start of this Slurm job."""
 
-import itertools
+import math
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from muster.system.folders import answers
 
 
 class Earlier(NamedTuple):
-    name: str | None = None  # under which to keep the note for the next start, if there may be one
+    stem: str | None = None  # of the name under which to keep a note for the next start, if there may be one
     note: Note | None = None
     digest: str | None = None  # of the code that is to run, whether or not the store still has it
 
@@ -28,7 +29,7 @@ def recall_settings(environ: Mapping[str, str]) -> None:
     if NOTE in environ:
         notes = [_submitted(environ).note]
     elif _slurm_job(environ) and slurm.requeue_count(environ):
-        notes = list(map(store.load_note, _notes_of_the_job(environ)))
+        notes = [*_notes(environ)]
     else:
         return
     for note in filter(None, notes):
@@ -44,27 +45,31 @@ def find(program: Program, environ: Mapping[str, str]) -> Earlier:
     # The caller of `muster.launch` is itself live, and must not meet older modules than its own.
     if program.call or not (job := _slurm_job(environ)):
         return Earlier()
-    is_requeued, start = bool(slurm.requeue_count(environ)), this_start(environ)
-    # Not by the arguments, which may name a checkpoint or a host.
-    command = zlib.crc32(os.fsencode(f"{program.cwd}\0{program.target}"))
-    for count in itertools.count() if answers(store.folder()) else ():
-        name = f"slurm-{job}/{command:08x}-{count}"
-        if not (note := store.load_note(store.note_path(name))):
-            return Earlier(name)
-        if not is_requeued and not _is_from_this_start(store.note_path(name), environ):
-            return Earlier(name)  # Slurm has given the id out again
-        is_of_this_step = note.used_by == start and bool(slurm.step_id(environ))  # another task was quicker
-        if is_of_this_step or note.used_by[0] != start[0]:
-            return Earlier(name, note, note.frozen.digest)
-    return Earlier(f"slurm-{job}/{command:08x}-0")
+    stem = f"slurm-{job}/{zlib.crc32(os.fsencode(f'{program.cwd} {program.target}')):08x}"
+    notes = _notes(environ, stem) if slurm.requeue_count(environ) else []
+    # A batch script may run one script several times, pass over the runs that are done, and give the others a
+    # checkpoint or a host among their arguments. The tasks of one step are all one run.
+    count, step = this_start(environ)
+    unused = [note for note in notes if note.used_by[0] != count or (step and note.used_by[1] == step)]
+    note = min(unused, key=lambda note: (note.arguments != arguments_of(program), note.frozen.time), default=None)
+    return Earlier(stem, note, note.frozen.digest if note else None)
 
 
-def forget_older_job(environ: Mapping[str, str]) -> None:
-    """The notes of one that had this job's id."""
-    if not slurm.requeue_count(environ):
-        for path in _notes_of_the_job(environ):
-            if not _is_from_this_start(path, environ):
+def forget_older_job(stem: str, arguments: int, environ: Mapping[str, str]) -> None:
+    """Slurm gives an id out again in the end. If it cannot say when this job began, only an equal command's go."""
+    if slurm.requeue_count(environ) or not (paths := _note_paths(environ)):
+        return
+    if not _started_at(tuple(environ.items())):
+        equal = (note for note in _notes(environ, stem) if note.arguments == arguments)
+        paths = [store.note_path(f"{stem}-{note.frozen.run}") for note in equal]
+    for path in paths:
+        if not _is_from_this_start(path, environ):
+            with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def arguments_of(program: Program) -> int:
+    return zlib.crc32(os.fsencode("\0".join(program.command)))
 
 
 def this_start(environ: Mapping[str, str]) -> list[int | str | None]:
@@ -87,18 +92,24 @@ def _slurm_job(environ: Mapping[str, str]) -> str | None:
     return None if schedulers.enclosing_job(environ) else slurm.job_on_cluster(environ)
 
 
-def _notes_of_the_job(environ: Mapping[str, str]) -> list[str]:
+def _note_paths(environ: Mapping[str, str]) -> list[str]:
     folder = os.path.join(store.folder(), "notes", f"slurm-{_slurm_job(environ)}")
     return [path for path in files.listing(folder) if path.endswith(".json")] if answers(store.folder()) else []
 
 
+def _notes(environ: Mapping[str, str], stem: str = "") -> list[Note]:
+    """Of this Slurm job, oldest first."""
+    notes = filter(None, (store.load_note(path) for path in _note_paths(environ) if stem in path))
+    return sorted(notes, key=lambda note: note.frozen.time)
+
+
 def _is_from_this_start(path: str, environ: Mapping[str, str]) -> bool:
     try:
-        return os.stat(path).st_mtime >= _started_at(tuple(environ.items()))
+        return os.stat(path).st_mtime >= (_started_at(tuple(environ.items())) or math.inf)
     except (OSError, ValueError):
         return False
 
 
 @cache
-def _started_at(environ: tuple[tuple[str, str], ...]) -> float:
-    return slurm.started_at(dict(environ)) or float("inf")
+def _started_at(environ: tuple[tuple[str, str], ...]) -> int | None:
+    return slurm.started_at(dict(environ))

@@ -17,6 +17,7 @@ from muster.frozen.inside.view import View, framed, read_file
 from muster.job.frozen import CODE, SITE, Frozen
 from muster.job.launch import Launch
 from muster.protocol import messages as m
+from muster.schedulers import slurm
 from muster.system.pipes import path_of, write_all
 from muster.system.waiting import in_thread
 
@@ -69,7 +70,7 @@ class NodeCode:
             "journal": path_of(self._files[-1]),
             "run": frozen.run,
             "time": frozen.time,
-            "is_spread": self.launch.rendezvous.nnodes.max > 1,
+            "leaves_marks": self.launch.rendezvous.nnodes.max > 1 or bool(slurm.job_id(os.environ)),
             "arguments": list(frozen.arguments),
             "links": _link(os.path.realpath(cwd), frozen.cwd),
         }

@@ -12,7 +12,7 @@ from muster.frozen.walk import Walk
 from muster.job.environment import expand, without_frozen_code
 from muster.job.spec import JobSpec, Program
 from muster.system import files
-from muster.system.folders import home
+from muster.system.folders import answers, home
 
 _MAX_FOLLOWED = 500_000  # bytes of source in which to look for imports and for edits of sys.path
 _PATH_EDITS = ("sys.path.insert", "sys.path.append", "sys.path.extend", "site.addsitedir")
@@ -30,7 +30,9 @@ class Sources:
         self.modules: dict[str, str] = {}  # the places of those that an editable install has a finder for
         self._path: list[str] = []  # real folders from which the job may import
         # These hold all sorts of things, so only what the script imports is taken from beneath them.
-        self._general = {"/", "/tmp", "/home", os.path.realpath(home(environ))}
+        self._general = {"/", "/tmp", "/home"}
+        if answers(home(environ)):
+            self._general.add(os.path.realpath(home(environ)))
 
         scripts = [os.path.realpath(os.path.join(self.cwd, word)) for word in _scripts(program)]
         scripts = [path for path in scripts if is_own(path) and os.path.exists(path)]
@@ -78,8 +80,10 @@ class Sources:
 
     def _add_module(self, stem: str) -> None:
         folder, name = os.path.split(stem)
-        self.walk.add_file(self.walk.resolve(folder), f"{name}.py")
-        self.walk.add_tree(stem)
+        if os.path.exists(f"{stem}.py"):
+            self.walk.add_file(self.walk.resolve(folder), f"{name}.py")
+        if os.path.isdir(stem):
+            self.walk.add_tree(stem)
 
     def _follow_imports(self, sources: list[str], modules: list[str]) -> None:
         """The script's imports lead to what the walk has passed over, and to edits of sys.path."""
@@ -96,7 +100,8 @@ class Sources:
                 if b"sys.path" in text or b"addsitedir" in text:
                     for folder in _added_to_path(path, text):
                         self._add(folder)
-                modules += _imports(text)
+                modules += sorted(set(_imports(text)) - seen)
+                seen.update(modules)
 
     def _sources_of(self, folder: str, parts: list[str]) -> Iterator[str]:
         for name in [*parts, "__main__"]:

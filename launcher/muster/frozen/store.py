@@ -1,8 +1,8 @@
 """Keeps frozen code between starts: each pack under its digest, and a note for each command that may start again.
 
 code/DIGEST.pack
-code/notes/submit-RUN.json             of `muster submit`
-code/notes/slurm-JOB/COMMAND-N.json    of the Nth equal command of a batch script
+code/notes/submit-RUN.json              of `muster submit`
+code/notes/slurm-JOB/SCRIPT-RUN.json    of a command in a batch script
 """
 
 import json
@@ -25,6 +25,7 @@ class Note:
     frozen: Frozen
     settings: list[tuple[tuple[str, str], str]]  # the profile and the hostfile: which it is, its path, and its text
     job: str | None = None  # Slurm's id, once there is one
+    arguments: int = 0  # their checksum, since they may hold a secret
     used_by: list[Any] = field(default_factory=list)  # the latest start that ran it: its number, and its step
 
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ _CROWD = 2000
 # What the search through folders that hold no source may cost, in entries: beneath one such folder, and in all.
 _PER_BRANCH, _IN_ALL = 4000, 20_000
 _PER_FOLDER = 50  # to open one costs as much as that many entries, on a network file system
+# Once reading has taken this long, at more than this for a file, each must be a round trip to a server.
+_SLOW_IN_ALL, _SLOW_FILE, _READERS = 0.02, 0.0002, 32
 _NEVER = {"__pycache__", "node_modules", "wandb", "mlruns"}
 _OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
@@ -36,7 +39,8 @@ class Walk:
         self.folders.setdefault(root, {})
         # With each folder, what is left to spend on its branch, if no source has been seen there.
         queue: deque[tuple[str, list[int] | None]] = deque([(root, None)])
-        while queue and not self.is_full:
+        found: list[tuple[str, str]] = []
+        while queue and not self.is_full and self._count + len(found) < MAX_FILES:
             folder, budget = queue.popleft()
             if folder in self._seen:
                 continue
@@ -47,8 +51,7 @@ class Walk:
             if not descend:
                 self.partial.add(folder)
                 inner = []
-            for name in sources:
-                self.add_file(folder, name)
+            found += ((folder, name) for name in sources if name not in self.folders.get(folder, ()))
             if sources:
                 self._add_parents(folder, root)
                 budget = None
@@ -59,18 +62,35 @@ class Walk:
             if len(inner) * _PER_FOLDER > _PER_BRANCH and "__init__.py" not in sources:  # runs, or classes of images
                 budget = budget or [_PER_BRANCH]
             queue += ((self.resolve(entry.path) if entry.is_symlink() else entry.path, budget) for entry in inner)
+        self._add_files(found)
 
     def add_file(self, folder: str, name: str) -> bytes | None:
         """`folder` is a real path. Returns the text, if it is a regular file of a fit size."""
         if (text := self.folders.get(folder, {}).get(name)) is not None or self.is_full:
             return text
-        with suppress(OSError, ValueError):
-            status = os.stat(path := f"{folder}/{name}")  # to open a pipe would wake its writer
-            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE:
-                with open(path, "rb", buffering=0) as file:
-                    text = self.folders.setdefault(folder, {})[name] = file.readall()
-                self._count, self._size = self._count + 1, self._size + len(text)
-                self.is_full = self._count >= MAX_FILES or self._size >= MAX_BYTES
+        return self._store(folder, name, _read(f"{folder}/{name}"))
+
+    def _add_files(self, files: list[tuple[str, str]]) -> None:
+        began = time.monotonic()
+        for done, (folder, name) in enumerate(files):
+            if time.monotonic() - began > max(_SLOW_IN_ALL, done * _SLOW_FILE):
+                return self._add_side_by_side(files[done:])
+            self.add_file(folder, name)
+
+    def _add_side_by_side(self, files: list[tuple[str, str]]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            texts = pool.map(lambda file: None if self.is_full else _read("/".join(file)), files)
+            for (folder, name), text in zip(files, texts, strict=True):
+                self._store(folder, name, text)
+
+    def _store(self, folder: str, name: str, text: bytes | None) -> bytes | None:
+        if text is None or self.is_full:
+            return None
+        self.folders.setdefault(folder, {})[name] = text
+        self._count, self._size = self._count + 1, self._size + len(text)
+        self.is_full = self._count >= MAX_FILES or self._size >= MAX_BYTES
         return text
 
     def resolve(self, folder: str) -> str:
@@ -109,6 +129,15 @@ class Walk:
             return [], [], _PER_FOLDER
         self._seen.add(folder)
         return sources, sorted(inner, key=lambda entry: entry.name), _PER_FOLDER + count
+
+
+def _read(path: str) -> bytes | None:
+    with suppress(OSError, ValueError):
+        status = os.stat(path)  # to open a pipe would wake its writer
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall()
+    return None
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from muster.errors import MusterError
 from muster.job.dialect import RUN, TORCHRUN
-from muster.job.frozen import CODE, NOTE, SITE
+from muster.job.frozen import CODE, NOTE, SITE_IN_MUSTER
 from muster.job.spec import JobSpec
 from muster.system.files import which
 from muster.words import beneath
@@ -71,8 +71,8 @@ def without_task(environ: Mapping[str, str]) -> dict[str, str]:
 def without_frozen_code(environ: Mapping[str, str]) -> dict[str, str]:
     """A command that is given inside a job freezes the code for itself, or runs it live."""
     kept = {name: value for name, value in environ.items() if name not in (CODE, NOTE)}
-    if SITE in (folders := kept.get("PYTHONPATH", "").split(os.pathsep)):
-        kept["PYTHONPATH"] = os.pathsep.join(folder for folder in folders if folder != SITE)
+    if SITE_IN_MUSTER in (path := kept.get("PYTHONPATH", "")):  # of this muster, or of another
+        kept["PYTHONPATH"] = ":".join(folder for folder in path.split(":") if not folder.endswith(SITE_IN_MUSTER))
         if not kept["PYTHONPATH"]:
             del kept["PYTHONPATH"]
     return kept

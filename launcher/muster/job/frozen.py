@@ -10,7 +10,8 @@ from muster.system.dataclass import dataclass
 NOTE = "MUSTER_FROZEN"
 # For each Python process of a job: a variable that says where its node has the code, and a folder for PYTHONPATH.
 CODE = "MUSTER_CODE"
-SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "frozen", "inside", "site")
+SITE_IN_MUSTER = "/frozen/inside/site"
+SITE = os.path.dirname(os.path.dirname(__file__)) + SITE_IN_MUSTER
 
 # A larger pack is left out of a Launch, which may have to fit into the environment, and goes to every node.
 _MAX_CARRIED = 128 << 10

@@ -50,8 +50,7 @@ def _is_of_the_job(header: str) -> bool:
 
 
 def _is_fork_server() -> bool:
-    """Nobody else runs `site` after being told not to."""
-    return sys.orig_argv[1:3] == ["-S", "-u"] and sys.argv[1:2] == ["server"]
+    return sys.argv[0].endswith("/forkserver/boot.py") and sys.argv[1:2] == ["server"]
 
 
 def _wait_for_fork(view: View) -> None:
@@ -88,7 +87,7 @@ def _hook_loaders(view: View) -> None:
         frozen, live = texts
         if frozen != live:
             view.note("changed", path)
-        if type(self).get_data is not get_data:  # a subclass makes something else of the file
+        if type(self).get_data is not loader.get_data:  # a subclass makes something else of the file
             return plain_get_code(self, fullname) if frozen == live else self.source_to_code(self.get_data(path), path)
         if code := _cached_code(path, frozen, is_on_disk=frozen == live):
             return code

@@ -68,7 +68,7 @@ class View:
         self._journal: str = job["journal"]
         self._run: str = job["run"]
         self._frozen_at: float = job["time"]
-        self._is_spread: bool = job["is_spread"]
+        self._leaves_marks: bool = job["leaves_marks"]
         self.arguments: list[str] = job["arguments"]  # files, of which the agent must know whether the job writes them
         self.folders: dict[str, Files]
         self.modules: dict[str, str]  # those that the finder of an editable install maps to a place
@@ -132,13 +132,13 @@ class View:
     def is_written(self, path: str) -> bool:
         if self._recall("written", self.locate(path)) is not None:
             return True
-        return self._is_spread and self._run.encode() in (read_file(_mark_of(path)) or b"").split()
+        return self._leaves_marks and self._run.encode() in (read_file(_mark_of(path)) or b"").split()
 
     def note_written(self, path: str, now_at: str | None = None) -> None:
         """`now_at` is where the file lies until its folder has been renamed."""
         is_first = self.note("written", path)
-        # Other nodes see the new text through a shared file system, and so they see this.
-        if is_first and self._is_spread and self.has(path):
+        # Other nodes, and the start after a requeue, see the new text through the file system, and so they see this.
+        if is_first and self._leaves_marks and self.has(path):
             mark = _mark_of(now_at or path)
             _append(mark, self._run.encode() + b"\n", create=True)
 
