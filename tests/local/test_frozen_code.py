@@ -171,7 +171,7 @@ rank.fail()
     job = after(desk, edit_all, "t.py", code=1)
     own, verdict = job.err.removesuffix(job.verdict + "\n"), job.verdict
     assert all(f"raise KeyError  # in the {name}" in own for name in ("rank", "thread", "child")), own
-    assert "# in the rank" in verdict and "hooks.py" not in job.err and results(job) == ["1"]
+    assert "# in the rank" in verdict and "/inside/" not in job.err and results(job) == ["1"]
 
 
 def test_code_outside_the_working_folder_is_frozen_however_it_is_reached(desk):

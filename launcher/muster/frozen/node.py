@@ -80,13 +80,16 @@ class NodeCode:
         else:  # the name stays, and no reader meets half a header
             os.dup2(new, self._header, inheritable=False)
             os.close(new)
-        self._view = View(path_of(self._header))
+        if read_file(path := path_of(self._header)):
+            self._view = View(path)
+        else:
+            self.post(m.Notice("the code is not frozen, since /proc does not show muster", socket.gethostname(), True))
         if not (before and is_other and len(self._files) > 2):
             return False
         return dict(pack.files_in(before.pack)).keys() != dict(pack.files_in(frozen.pack)).keys()
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        if self._header is None:
+        if self._header is None or not self._view:
             return {}
         path = os.pathsep.join(filter(None, [SITE, environ.get("PYTHONPATH")]))
         return {CODE: path_of(self._header), "PYTHONPATH": path}

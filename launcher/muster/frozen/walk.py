@@ -7,6 +7,8 @@ from collections import deque
 from contextlib import suppress
 
 from muster.frozen.inside.view import MAX_FILE, is_own
+from muster.system.files import read
+from muster.system.folders import answers
 
 MAX_FILES, MAX_BYTES = 20_000, 256 << 20
 # A folder is given up when it has shown this many more entries than ten for each source.
@@ -16,6 +18,7 @@ _PER_BRANCH, _IN_ALL = 4000, 20_000
 _PER_FOLDER = 50  # to open one costs as much as that many entries, on a network file system
 # Once reading has taken this long, at more than this for a file, each must be a round trip to a server.
 _SLOW_IN_ALL, _SLOW_FILE, _READERS = 0.02, 0.0002, 32
+_SLOW_FOLDER = 0.02  # seconds. Such a one costs its time too, so that a branch of an object store takes about a second
 _NEVER = {"__pycache__", "node_modules", "wandb", "mlruns"}
 _OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
@@ -29,6 +32,7 @@ class Walk:
         self.partial: set[str] = set()  # the folders that were not searched to the end
         self.is_full = False
         self._seen: set[str] = set()
+        self._mounts = {line.split(" ")[1] for line in read("/proc/self/mounts", 1 << 22).splitlines()}
         self._count = self._size = self._wasted = 0
 
     def add_tree(self, root: str, descend: bool = True) -> None:
@@ -37,31 +41,38 @@ class Walk:
         if not (is_own(root) and os.path.isdir(root)):
             return
         self.folders.setdefault(root, {})
-        # With each folder, what is left to spend on its branch, if no source has been seen there.
-        queue: deque[tuple[str, list[int] | None]] = deque([(root, None)])
         found: list[tuple[str, str]] = []
+        # With each folder: whether it is a link, and what is left to spend on its branch if that has shown no source.
+        queue: deque[tuple[str, bool, list[int] | None]] = deque([(root, False, None)])
         while queue and not self.is_full and self._count + len(found) < MAX_FILES:
-            folder, budget = queue.popleft()
-            if folder in self._seen:
-                continue
+            folder, is_link, budget = queue.popleft()
             if budget and (budget[0] <= 0 or self._wasted >= _IN_ALL):
                 self.partial.add(os.path.dirname(folder))
                 continue
+            if folder != root and (is_link or folder in self._mounts):
+                if not (answers(folder) and os.path.isdir(folder)):  # a data set's server may be down
+                    continue
+                folder = self.resolve(folder)
+            if folder in self._seen:
+                continue
+            began = time.monotonic()
             sources, inner, cost = self._list(folder, is_root=folder == root)
-            if not descend:
-                self.partial.add(folder)
-                inner = []
             found += ((folder, name) for name in sources if name not in self.folders.get(folder, ()))
             if sources:
                 self._add_parents(folder, root)
                 budget = None
             elif folder != root:
                 budget = budget or [_PER_BRANCH]
+                seconds = time.monotonic() - began
+                cost += int(seconds * _PER_BRANCH) if seconds > _SLOW_FOLDER else 0
                 budget[0] -= cost
                 self._wasted += cost
             if len(inner) * _PER_FOLDER > _PER_BRANCH and "__init__.py" not in sources:  # runs, or classes of images
                 budget = budget or [_PER_BRANCH]
-            queue += ((self.resolve(entry.path) if entry.is_symlink() else entry.path, budget) for entry in inner)
+            if descend:
+                queue += ((entry.path, entry.is_symlink(), budget) for entry in inner)
+            else:
+                self.partial.add(folder)
         self._add_files(found)
 
     def add_file(self, folder: str, name: str) -> bytes | None:
@@ -116,11 +127,11 @@ class Walk:
                     if os.path.isfile(f"{folder}/__init__.py"):
                         sources.append("__init__.py")
                     break
-                if name in _OF_AN_ENVIRONMENT or (name == ".git" and _is_folder(entry)):
+                if name in _OF_AN_ENVIRONMENT or (name == ".git" and entry.is_dir(follow_symlinks=False)):
                     marks.add(name)
                 elif name.endswith(".py"):
                     sources.append(name)
-                elif name[0] != "." and not (entry.is_symlink() and "." in name) and _is_folder(entry):
+                elif name[0] != "." and ("." not in name if entry.is_symlink() else entry.is_dir()):
                     if name not in _NEVER or os.path.exists(f"{entry.path}/__init__.py"):
                         inner.append(entry)
         # A repository within ours is another project, unless it is a package. A submodule's .git is no folder.
@@ -138,10 +149,3 @@ def _read(path: str) -> bytes | None:
             with open(path, "rb", buffering=0) as file:
                 return file.readall()
     return None
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link that loops
-        return False

@@ -9,12 +9,14 @@ def _start():  # type: () -> None
     sys.path[:] = [folder for folder in sys.path if folder != here]
     sys.path_importer_cache.pop(here, None)
     if sys.version_info >= (3, 10) and os.environ.get("MUSTER_CODE"):
+        before = set(sys.modules)
         package = sys.modules["_muster_frozen"] = type(sys)("_muster_frozen")
-        package.__path__ = [os.path.dirname(here)]
+        package.__path__ = [os.path.dirname(here), os.path.normpath(here + "/../../../forkserver")]
         try:
-            __import__("_muster_frozen.hooks").hooks.install(os.environ["MUSTER_CODE"])
+            __import__("_muster_frozen", fromlist=["start", "hooks"])
+            package.start.install(os.environ["MUSTER_CODE"], package.hooks.after_import)
         finally:
-            for name in [name for name in sys.modules if name.startswith("_muster_frozen")]:
+            for name in set(sys.modules) - before:
                 del sys.modules[name]
 
 

@@ -8,7 +8,7 @@ import marshal
 import os
 import sys
 
-from .finders import FrozenFolder, LastResort
+from .finders import FrozenFolder
 from .view import View, read_file
 
 TYPE_CHECKING = False
@@ -16,64 +16,17 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_WRITING = os.O_WRONLY | os.O_RDWR
-_WATCHED = frozenset(("open", "os.rename", "os.link", "os.symlink"))
+    AfterImport = Callable[[str, Callable[[Any], object]], None]
+
 _BY_TIME, _BY_HASH = b"\0\0\0\0", b"\3\0\0\0"  # how a .pyc is checked against its source (PEP 552)
 
 
-def install(header: str) -> None:
-    if not _is_of_the_job(header):
-        return
-    view = View(header)
-    finder = LastResort(view)
-    sys.meta_path.append(finder)
-    sys.path_hooks.insert(0, finder.path_hook)
-    _forget_finders(view)
+def hook_readers(view: View, after_import: "AfterImport") -> None:
     _hook_loaders(view)
-    sys.meta_path.insert(0, Amender(view, {"linecache": _amend_linecache, "pkgutil": _amend_pkgutil}))
+    after_import("linecache", lambda module: _amend_linecache(view, module))
+    after_import("pkgutil", lambda module: _amend_pkgutil(view, module))
     if sys.version_info < (3, 13):
         _hook_tracebacks(view)
-    if _is_fork_server():
-        _wait_for_fork(view)
-    else:
-        _watch_writes(view)
-        _run_script_if_changed(view)
-
-
-def _is_of_the_job(header: str) -> bool:
-    """What a rank has handed to sbatch or ssh inherits the variable, but does not descend from the agent."""
-    agent, pid = header.split("/")[2:3], "self"
-    while stat := read_file(f"/proc/{pid}/stat", 0, 512):
-        if [pid := stat.rpartition(b")")[2].split()[1].decode()] == agent:
-            return bool(read_file(header, 0, 1)) and "frozen-code" in os.readlink(header)
-    return False
-
-
-def _is_fork_server() -> bool:
-    return sys.argv[0].endswith("/forkserver/boot.py") and sys.argv[1:2] == ["server"]
-
-
-def _wait_for_fork(view: View) -> None:
-    """An audit hook would slow the server's imports. And by the time of a fork, the agent may have other code."""
-    is_server = True
-
-    def in_child() -> None:
-        nonlocal is_server
-        if is_server:
-            is_server = False
-            if view.reload():
-                _forget_finders(view)
-            _watch_writes(view)
-
-    os.register_at_fork(after_in_child=in_child)
-
-
-def _forget_finders(view: View) -> None:
-    for path in [path for path in sys.path_importer_cache if view.place(path) in view.folders]:
-        del sys.path_importer_cache[path]
-
-
-# Reading.
 
 
 def _hook_loaders(view: View) -> None:
@@ -138,39 +91,10 @@ def _cached_code(path: str, text: bytes, is_on_disk: bool) -> "Any":
     return code
 
 
-class Amender:
-    """A finder that amends some modules of the standard library as they are imported, which they may never be."""
-
-    def __init__(self, view: View, amendments: "dict[str, Callable[[View, Any], None]]") -> None:
-        self._view, self._amendments = view, amendments
-        for name in amendments.keys() & sys.modules.keys():
-            amendments[name](view, sys.modules[name])
-
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in self._amendments:
-            return None
-        others = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if not spec or not spec.loader or self._view.has(spec.origin or ""):  # the user has a module of that name
-            return spec
-        loader, amend, view = spec.loader, self._amendments[name], self._view
-
-        class Loader:
-            def __getattr__(self, name: str) -> "Any":
-                return getattr(loader, name)
-
-            def exec_module(self, module: "Any") -> None:
-                module.__loader__ = spec.loader = loader
-                loader.exec_module(module)
-                amend(view, module)
-
-        spec.loader = Loader()
-        return spec
-
-
 def _amend_linecache(view: View, linecache: "Any") -> None:
     """It gives the lines of tracebacks, of warnings, and of `inspect`, from which torch.jit and Triton compile."""
-    plain = linecache.updatecache
+    if not (plain := getattr(linecache, "updatecache", None)):  # the user has a module of that name
+        return
 
     def updatecache(filename: str, module_globals: "Any" = None) -> "Any":
         if not isinstance(filename, str) or (text := view.old_text(filename)) is None:
@@ -187,6 +111,8 @@ def _amend_linecache(view: View, linecache: "Any") -> None:
 
 
 def _amend_pkgutil(view: View, pkgutil: "Any") -> None:
+    if not hasattr(pkgutil, "iter_importer_modules"):
+        return
     plain = pkgutil.iter_importer_modules.dispatch(external.FileFinder)
     pkgutil.iter_importer_modules.register(
         FrozenFolder, lambda finder, prefix="": finder.list_modules(prefix, plain(finder))
@@ -232,7 +158,7 @@ def _hook_tracebacks(view: View) -> None:
             setattr(module, name, new)
 
 
-def _run_script_if_changed(view: View) -> None:
+def run_script_if_changed(view: View) -> None:
     """For `python script.py`, Python reads the file in C. It raises an audit event first, and then we run it."""
     if (text := view.old_text(sys.argv[0])) is None:
         return
@@ -253,32 +179,3 @@ def _run_script_if_changed(view: View) -> None:
 
     vars(run)["__cantrace__"] = True  # or debuggers and profilers would not see the script
     sys.addaudithook(run)
-
-
-# Writing.
-
-
-def _watch_writes(view: View) -> None:
-    """What the job writes, it is to get back."""
-    endings = (".py", *map(os.path.basename, view.arguments))
-
-    def on_write(path: "Any", source: "Any" = None) -> None:
-        if (path := os.fsdecode(path)).endswith(endings):
-            view.note_written(path)
-        elif source and os.path.isdir(source := os.fsdecode(source)):
-            target = view.locate(path)
-            for folder in [each for each in view.folders if f"{each}/".startswith(f"{target}/")]:
-                for name in view.folders[folder]:
-                    view.note_written(f"{folder}/{name}", now_at=f"{source}{folder[len(target) :]}/{name}")
-
-    def audit(event: str, arguments: "tuple[Any, ...]") -> None:
-        if event in _WATCHED:
-            try:
-                if event != "open":
-                    on_write(arguments[1], arguments[0] if event == "os.rename" else None)
-                elif arguments[2] & _WRITING:
-                    on_write(arguments[0])
-            except (TypeError, ValueError, LookupError, OSError):  # a descriptor; or a mistake, which is not ours
-                pass
-
-    sys.addaudithook(audit)
