@@ -2,8 +2,8 @@
 
 import _frozen_importlib_external as external
 import _imp
+import _io
 import _thread
-import io
 import marshal
 import os
 import sys
@@ -31,7 +31,7 @@ def hook_readers(view: View, after_import: "AfterImport") -> None:
 
 def _hook_loaders(view: View) -> None:
     loader: Any = external.SourceFileLoader
-    plain_get_code, plain_get_data, plain_open_code = loader.get_code, loader.get_data, io.open_code
+    plain_get_code, plain_open_code = loader.get_code, _io.open_code
 
     def get_code(self: "Any", fullname: str) -> "Any":
         path = self.get_filename(fullname)
@@ -49,21 +49,18 @@ def _hook_loaders(view: View) -> None:
             self._cache_bytecode(path, external.cache_from_source(path), _hashed_header(frozen) + marshal.dumps(code))
         return code
 
-    def old_text(path: object) -> bytes | None:
-        if isinstance(path, str) and (text := view.old_text(path)) is not None:
-            view.note("changed", path)
-            return text
-        return None
-
-    def get_data(self: "Any", path: str) -> "Any":
-        return plain_get_data(self, path) if (text := old_text(path)) is None else text
-
     def open_code(path: str) -> "Any":
-        return plain_open_code(path) if (text := old_text(path)) is None else io.BytesIO(text)
+        """Loaders, runpy, pdb and the profilers all read source with this."""
+        if not isinstance(path, str) or (text := view.old_text(path)) is None:
+            return plain_open_code(path)
+        view.note("changed", path)
+        return _io.BytesIO(text)
 
-    for function in (get_code, get_data):  # Python leaves the frames of that file out of tracebacks and warnings
-        function.__code__ = function.__code__.replace(co_filename=plain_get_code.__code__.co_filename)
-    loader.get_code, loader.get_data, io.open_code = get_code, get_data, open_code
+    # Python leaves the frames of that file out of tracebacks and warnings.
+    get_code.__code__ = get_code.__code__.replace(co_filename=plain_get_code.__code__.co_filename)
+    loader.get_code = get_code
+    for name in sys.modules.keys() & {"_io", "io"}:
+        vars(sys.modules[name])["open_code"] = open_code
 
 
 def _hashed_header(text: bytes) -> bytes:
@@ -103,7 +100,7 @@ def _amend_linecache(view: View, linecache: "Any") -> None:
             source = external.decode_source(text)
         except (SyntaxError, ValueError):
             return []
-        lines = io.StringIO(source if source.endswith("\n") else source + "\n").readlines()
+        lines = _io.StringIO(source if source.endswith("\n") else source + "\n").readlines()
         linecache.cache[filename] = len(text), -1, lines, filename  # no file has that time, so a check comes back here
         return lines
 

@@ -35,9 +35,11 @@ def framed(thing: "Any") -> bytes:
 
 
 def read_file(path: str, start: int = 0, size: int | None = None) -> bytes | None:
-    """None if it cannot be read. A pipe reads as empty, and is left as it is."""
+    """None if it cannot be read."""
+    if size is None and not os.path.isfile(path):  # to open a pipe would wake its writer
+        return None
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(path, os.O_RDONLY)
     except (OSError, ValueError):
         return None
     try:
