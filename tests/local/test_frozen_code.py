@@ -373,17 +373,18 @@ def test_show_gives_the_commit_and_whether_the_source_was_dirty(desk):
 
 @pytest.mark.parametrize("shares_store", [True, False])
 def test_a_node_that_joins_late_runs_node_0s_code_or_is_refused(desk, shares_store):
-    script = "import os, time\nRATE = 1\nprint('rate', RATE, 'of', os.environ['WORLD_SIZE'])\n"
+    script = "import os, time\nprint('rate', __import__('model').RATE, 'of', os.environ['WORLD_SIZE'])\n"
+    desk.write("model.py", "RATE = 1")  # the scan cannot see it, so the late node keeps its fork server
     desk.write("t.py", script + "while not os.path.exists('go'): time.sleep(0.02)")
     command = "torchrun", "--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
     command += ("--rdzv-conf=last_call_timeout=0",)
     first = desk.start(*command, "t.py").wait_for("rate 1 of 1")
-    edit_all(desk)
+    desk.write("model.py", "RATE = 200")
     late = desk.start(*command, "t.py", env={} if shares_store else {"XDG_STATE_HOME": str(desk.folder / ".other")})
     if shares_store:
         late.wait_for("rate 1 of 2")
     else:
-        assert "other code than the job was started with: t.py" in late.wait(2).err and not late.out
+        assert "other code than the job was started with: model.py" in late.wait(2).err and not late.out
     desk.write("go", "")
     assert "200" not in first.wait(0).out
 

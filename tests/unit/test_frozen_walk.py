@@ -2,11 +2,13 @@
 
 import os
 import sys
+import threading
+import time
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.frozen import pack
+from muster.frozen import pack, walk
 from muster.frozen.command import Freeze
 from muster.job.spec import JobSpec, Program
 
@@ -87,6 +89,19 @@ def test_a_folder_that_a_module_puts_on_the_path_is_frozen_before_anything_runs(
         "project/paths.py", "import sys\nfrom pathlib import Path\nsys.path += [str(Path(__file__).parents[1] / 'lib')]"
     )
     assert frozen_files(desk, cwd="project") == {"project/t.py", "project/paths.py", "lib/x.py"}
+
+
+def test_files_that_each_take_a_round_trip_are_read_side_by_side(desk, monkeypatch):
+    make(desk, "t.py", *(f"m{n}.py" for n in range(60)))
+    plain, readers = walk._read, set()
+
+    def slow(path):
+        readers.add(threading.get_ident())
+        time.sleep(0.005)
+        return plain(path)
+
+    monkeypatch.setattr(walk, "_read", slow)
+    assert len(frozen_files(desk)) == 61 and len(readers) > 2
 
 
 names = st.text(st.characters(codec=sys.getfilesystemencoding(), exclude_characters="/\0"), min_size=1, max_size=5)

@@ -84,9 +84,12 @@ class View:
         """The one name by which the pack knows a folder. A link leads where it led at the command."""
         if folder in self._places:
             return self._places[folder]
-        place = typed = os.path.realpath(folder) if os.pardir in folder.split(os.sep) else os.path.abspath(folder)
-        if is_own(typed) and (place := self._follow_links(typed)) not in self.folders:
-            place = self._follow_links(os.path.realpath(typed))
+        try:
+            place = typed = os.path.realpath(folder) if os.pardir in folder.split(os.sep) else os.path.abspath(folder)
+            if is_own(typed) and (place := self._follow_links(typed)) not in self.folders:
+                place = self._follow_links(os.path.realpath(typed))
+        except (OSError, ValueError):  # the working folder is gone, or this is no path
+            return folder
         if os.path.isabs(folder):
             self._places[folder] = place
         return place
