@@ -65,6 +65,8 @@ def test_a_submitted_job_runs_the_code_profile_and_hostfile_of_its_command(desk,
     for name in files:
         (desk.folder / name).unlink()
     desk.write("sweep.yaml", "lr: 2")
+    desk.run("clean", "--all", on=login)
+    assert "frozen 2" in desk.run("show", first, on=login).out
     log = log_of(first)
     assert log.count("rate 1 a") == 2 and log.count("not frozen: sweep.yaml") == 1, log
 
@@ -73,6 +75,9 @@ def test_a_submitted_job_runs_the_code_profile_and_hostfile_of_its_command(desk,
     for path in desk.folder.glob(".state/muster/code/*.pack"):
         path.unlink()
     assert "Submit it again" in (log := log_of(second)) and "rate" not in log
+
+    login.sh(f"scancel {submit()}")
+    assert "removed the frozen code" in desk.run("clean", on=login).out
 
 
 @pytest.mark.parametrize("start", ["", pytest.param("srun", marks=pytest.mark.slow)])

@@ -77,6 +77,9 @@ class ForLaunch:
         self._thread: threading.Thread | None = None
         if not is_wanted(launch.spec):
             return
+        if flags := sorted({"-E", "-I", "-S"}.intersection(launch.spec.program.flags)):
+            say(f"the code is not frozen, since Python runs no sitecustomize of ours under {flags[0]}")
+            return
         found = earlier.find(launch.spec.program, environ)
         frozen = self._recall(found) if found.digest else self._freeze_now()
         self.launch = replace(launch, frozen=frozen)

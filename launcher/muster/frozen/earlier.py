@@ -88,8 +88,10 @@ def _submitted(environ: Mapping[str, str]) -> Earlier:
 
 
 def _slurm_job(environ: Mapping[str, str]) -> str | None:
-    """A command that a rank starts is a new one each time."""
-    return None if schedulers.enclosing_job(environ) else slurm.job_on_cluster(environ)
+    """With its cluster, since several may share a home folder. A command that a rank gives is a new one each time."""
+    if not (job := slurm.job_id(environ)) or schedulers.enclosing_job(environ):
+        return None
+    return f"{job}@{ticket.cluster}" if (ticket := slurm.ticket(environ)) else job
 
 
 def _note_paths(environ: Mapping[str, str]) -> list[str]:

@@ -54,10 +54,10 @@ def _unused(packs: list[tuple[str, os.stat_result]], dry_run: bool) -> list[tupl
     # The notes first: one that names its job was written after that job's record.
     paths = glob(f"{escape(store.folder())}/notes/**/*.json", recursive=True)
     notes = {path: note for path in paths if (note := store.load_note(path))}
-    live = [record.job for record in records.all_records() if record.state() in ("running", "queued")]
+    # A batch script that is between two of its commands has no record that runs, but may yet be requeued.
+    live = [each.job for each in records.all_records() if each.state() in records.ACTIVE or each.queue_entries()]
     frozen = [job["frozen"] for job in live if job.get("frozen")]
     needed, runs = {each["digest"] for each in frozen}, {each["run"] for each in frozen}
-    # A requeue also runs again those lines of a batch script that have ended.
     jobs = {name for job in live for name in job.get("known_as", ())}
     for path, note in notes.items():
         is_being_submitted = not note.job and time.time() - note.frozen.time < _SUBMITTING
