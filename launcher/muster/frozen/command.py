@@ -180,10 +180,10 @@ class ForQueue:
             self.frozen = freeze.frozen
             self.prefix = ["env", f"{NOTE}={freeze.frozen.run}:{freeze.frozen.digest}"]
 
-    def submitted(self, job: str) -> None:
-        """From now on the code is kept for as long as that job is queued or running."""
+    def submitted(self, jobs: list[str]) -> None:
+        """From now on the code is kept for as long as their records say that they are queued or running."""
         if self.frozen:
-            self._note.job = job or "none"
+            self._note.job = jobs[0] if jobs else "none"
             with suppress(OSError):
                 self._save()
                 _prune()
