@@ -352,7 +352,7 @@ def test_a_process_that_has_only_inherited_a_ranks_variables_is_live(desk):
     )
     job = desk.start("run", "t.py").wait_for("waiting")
     edit_all(desk)
-    assert desk.spawn(sys.executable, "eval.py", env=job.reports[0]).wait(0).out == "200\n"
+    assert desk.spawn(sys.executable, "eval.py", env=json.loads(results(job)[0])).wait(0).out == "200\n"
 
 
 def test_show_gives_the_commit_and_whether_the_source_was_dirty(desk):

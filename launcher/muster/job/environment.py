@@ -71,7 +71,7 @@ def without_task(environ: Mapping[str, str]) -> dict[str, str]:
 def without_frozen_code(environ: Mapping[str, str]) -> dict[str, str]:
     """A command that is given inside a job freezes the code for itself, or runs it live."""
     kept = {name: value for name, value in environ.items() if name not in (CODE, NOTE)}
-    if SITE_IN_MUSTER in (path := kept.get("PYTHONPATH", "")):  # of this muster, or of another
+    if SITE_IN_MUSTER in (path := kept.get("PYTHONPATH") or ""):  # of this muster, or of another
         kept["PYTHONPATH"] = ":".join(folder for folder in path.split(":") if not folder.endswith(SITE_IN_MUSTER))
         if not kept["PYTHONPATH"]:
             del kept["PYTHONPATH"]
