@@ -2,8 +2,6 @@
 
 import os
 import re
-import site
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -11,7 +9,7 @@ from muster.frozen.inside.view import is_own
 from muster.frozen.walk import Walk
 from muster.job.environment import expand, without_frozen_code
 from muster.job.spec import JobSpec, Program
-from muster.system import files
+from muster.system import files, sites
 from muster.system.folders import answers, home
 
 _MAX_FOLLOWED = 500_000  # bytes of source in which to look for imports and for edits of sys.path
@@ -26,7 +24,8 @@ class Sources:
         environ = without_frozen_code(environ)
         environ |= {name: expand(text, environ) for name, text in asked.env_templates.items()} | dict(asked.env)
         self.walk, self.cwd = Walk(), program.cwd
-        self.libraries = {folder: _listing(folder) for folder in _library_folders(program, environ)}
+        libraries = sites.site_folders(sites.prefix_of(program.python, environ), environ | {"PYTHONPATH": ""})
+        self.libraries = {folder: _listing(folder) for folder in libraries}
         self.modules: dict[str, str] = {}  # the places of those that an editable install has a finder for
         self._path: list[str] = []  # real folders from which the job may import
         # These hold all sorts of things, so only what the script imports is taken from beneath them.
@@ -165,21 +164,6 @@ def _added_to_path(path: str, text: bytes) -> list[str]:
                 case ast.AugAssign(target, _, ast.List(added)) if names.dotted(target) == "sys.path":
                     folders += map(names.text, added)
     return [folder for folder in folders if folder and "\0" not in folder]
-
-
-def _library_folders(program: Program, environ: Mapping[str, str]) -> list[str]:
-    """The site-packages of the job's interpreter. To ask it would take as long as all the rest."""
-    if program.python == sys.executable:
-        return [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    if not (python := files.which(program.python, environ)):
-        return []
-    from glob import escape, glob
-
-    prefixes = [prefix := os.path.dirname(os.path.dirname(python))]
-    if not os.path.exists(f"{prefix}/pyvenv.cfg"):
-        prefixes += [f"{prefix}/local", f"{home(environ)}/.local"]
-    found = [folder for each in prefixes for folder in sorted(glob(f"{escape(each)}/lib/python*/*-packages"))]
-    return list(dict.fromkeys(map(os.path.realpath, found)))
 
 
 def _listing(folder: str) -> list[str]:
