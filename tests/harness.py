@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from muster.job.environment import without_frozen_code
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 MUSTER = str(BIN / "muster")
@@ -48,8 +50,8 @@ def installed(name):
 
 
 def reports_in(text):
-    """The JSON lines, by their "rank" where they have one."""
-    found = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+    """The JSON lines, by their "rank" where they have one. Of a rank's variables, those for frozen code are left out."""
+    found = [without_frozen_code(json.loads(line)) for line in text.splitlines() if line.startswith("{")]
     return sorted(found, key=lambda report: int(report.get("rank", report.get("RANK", 0))))
 
 

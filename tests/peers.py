@@ -9,6 +9,8 @@ import sys
 import traceback
 import types
 
+from muster.job.environment import without_frozen_code
+
 # Says who it is on both streams, and leaves all that it was given in seen/.
 PROBE = """
     #!/usr/bin/env python
@@ -53,12 +55,12 @@ def free_port():
 
 
 def seen(desk):
-    """What each rank of PROBE saw. It is cleared for the next run."""
+    """What each rank of PROBE saw, but for the variables of frozen code. It is cleared for the next run."""
     paths = sorted((desk.folder / "seen").glob("*.json"))
     found = [json.loads(path.read_text()) for path in paths]
     for path in paths:
         path.unlink()
-    return found
+    return [rank | {"env": without_frozen_code(rank["env"])} for rank in found]
 
 
 class Peers:

@@ -68,6 +68,15 @@ def restart(bench: Bench) -> None:
     bench.race("8 ranks, from a death to the next all_reduce", {name: f"{env} {lines[name]}" for name in names})
 
 
+def frozen(bench: Bench) -> None:
+    for number in range(5000):
+        (package := bench.folder / f"project/package{number // 20}").mkdir(parents=True, exist_ok=True)
+        (package / f"module{number}.py").write_text(f"SIZE = {number}\n" * 1000)
+    (bench.folder / "project/empty.py").touch()
+    for job, prefix in (("empty script", ""), ("empty script among 5,000 files", f"cd {bench.folder}/project; ")):
+        bench.race(job, {line: f"{prefix}{line} empty.py" for line in ("muster run --live-code", "muster run")})
+
+
 def memory(bench: Bench) -> None:
     print("PSS of all processes of the DDP job")
     for name in ("muster run", "torchrun"):
@@ -213,6 +222,7 @@ SUITES = {
         accelerate,
         start,
         restart,
+        frozen,
         memory,
         output,
         hosts,

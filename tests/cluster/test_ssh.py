@@ -105,9 +105,8 @@ def test_a_node_that_lacks_something_is_named_before_any_rank_starts(desk, own_c
     desk.write("work/code/r.py", "print('started')")
     folder = {"script": desk.folder / "work/code", "folder": desk.folder, "python": BIN, "muster": muster.__path__[0]}
     own_cluster["node3"].sh(f"mount -t tmpfs none {folder[hidden]}")
-    job = desk.run(
-        "run", "--hosts", "node[1-3]", "code/r.py", on=own_cluster["node1"], cwd=desk.folder / "work", code=None
-    )
+    arguments = "--live-code", "--hosts", "node[1-3]", "code/r.py"  # or the node would be sent the script
+    job = desk.run("run", *arguments, on=own_cluster["node1"], cwd=desk.folder / "work", code=None)
     assert job.code and job.verdict.startswith("node3: ") and words in job.verdict and not job.out
 
 

@@ -45,5 +45,10 @@ def test_tab_completes_commands_options_values_jobs_and_files(desk, shell):
 
 
 def test_what_follows_the_script_is_not_taken_for_musters(desk):
-    assert desk.run("completion", "--", "run", "--l").lines == ["--label", "--launcher-args", "--log-dir"]
+    assert desk.run("completion", "--", "run", "--l").lines == [
+        "--label",
+        "--launcher-args",
+        "--live-code",
+        "--log-dir",
+    ]
     assert desk.run("completion", "--", "run", "train.py", "--l").out == ""

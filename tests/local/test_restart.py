@@ -106,11 +106,11 @@ def test_a_code_that_the_user_called_final_is_not_restarted(desk, dialect):
     assert job.lines == ["0", "1"]
 
 
-def test_a_restart_runs_the_script_and_its_modules_as_they_have_been_edited(desk):
+def test_under_live_code_a_restart_runs_the_script_and_its_modules_as_they_have_been_edited(desk):
     script = "import os, time\n{}\nimport numpy, own\nprint({}, own.WORD, os.getpid())\n"
     desk.write("job.py", script.format("", "'old'") + "time.sleep(600)\n")
     desk.write("own.py", "WORD = 'first'\n")
-    job = desk.start("run", "--max-restarts", 1, "job.py").wait_for("old first")
+    job = desk.start("run", "--max-restarts", 1, "--live-code", "job.py").wait_for("old first")
     desk.write("job.py", script.format("os.environ['OMP_NUM_THREADS'] = '1'", "'new'"))
     desk.write("own.py", "WORD = 'and second'\n")
     os.kill(int(job.out.split()[-1]), signal.SIGKILL)

@@ -17,6 +17,7 @@ from muster.caches import before_restart
 from muster.control import diagnosis
 from muster.errors import MusterError
 from muster.forkserver import wire
+from muster.frozen.node import NodeCode
 from muster.job import devices
 from muster.job.launch import Launch
 from muster.job.plan import Assignment
@@ -41,6 +42,7 @@ class Agent:
         self.launch, self.uplink = launch, uplink
         self.host, self.born = socket.gethostname(), time.monotonic()
         self.membership = Membership(launch, uplink.post, self._hear, self._heartbeat, self._crash)
+        self.code = NodeCode(launch, uplink.post)
         self.node: Node | None = None
         self.ranks: Ranks | None = None  # of the latest attempt
         self.orders: asyncio.Queue[m.Message] = asyncio.Queue()
@@ -73,6 +75,8 @@ class Agent:
     def request(self, message: m.Message) -> None:
         """From the frontend."""
         match message:
+            case m.CodePiece():
+                self.code.hear(message)
             case m.CoordinatorAddress():
                 self.membership.announce(message)
             case m.StopJob() if self._can_leave_alone() or self.ending.done() or not self.membership.joined:
@@ -128,9 +132,10 @@ class Agent:
         """The fork server starts first, so that its import overlaps the join and the builds."""
         launch, problem, preparing, checking = self.launch, None, None, None
         try:
+            await self.code.fetch(can_ask_driver=getattr(self.uplink, "has_stdin", False))
             setup = await in_thread(prepare_node, launch) if launch.spec.environment.setup else prepare_node(launch)
             debug.log(f"prepared for {setup.nproc_per_node} ranks, in", setup.python)
-            self.node = Node(launch, setup, self.host, self.uplink.post, self._on_event)
+            self.node = Node(launch, setup, self.host, self.uplink.post, self._on_event, self.code)
             preparing = self._spawn(self._import_and_build(self.node))
             if self.node.health.has_checks:
                 checking = self._spawn(self.node.health.before_attempt())
@@ -141,6 +146,11 @@ class Agent:
             await self.membership.join(self.node.setup.nproc_per_node if self.node else 1, gpus)
         if preparing:
             problem = await preparing
+        if self.node and not (problem or self.membership.is_host):
+            try:
+                self.node.fork_server.stale |= await self.code.agree(self._send)
+            except MusterError as error:
+                problem = error
         if problem:
             self._send(m.NotPrepared(Failure(FailureKind.NODE_NOT_READY, self.host, None, problem.code, str(problem))))
         elif checking and (fault := await checking):
@@ -196,6 +206,8 @@ class Agent:
             case m.Input():
                 if self.ranks and self.ranks.stdin:
                     self.ranks.stdin.feed(message)
+            case m.Code() | m.CodePiece():
+                self.code.hear(message)
             case m.AskStacks():
                 self._spawn(self._tell_stacks(message))
             case m.AskSamples():
@@ -236,6 +248,8 @@ class Agent:
                 node.late_variables |= await self.membership.gloo_variables(assignment.master_addr)
             if self.ranks:
                 before_restart()
+            if assignment.placement.first_rank == 0:
+                await self.code.begin_attempt()
             await node.fork_server.warm()
             if not self.ending.done():
                 self.ranks = ranks
@@ -250,6 +264,7 @@ class Agent:
     async def _stop(self, ranks: Ranks, order: m.StopRanks) -> None:
         async def tell_when_empty() -> None:
             await ranks.empty.wait()
+            self.code.report()
             await ranks.node.builds.between_attempts()
             self._send(m.Stopped(ranks.assignment.attempt, ranks.usage, ranks.progress.step, ranks.collectives))
 

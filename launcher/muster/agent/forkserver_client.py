@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import cast
 
 from muster import forkserver
-from muster.agent.preload_denylist import PreloadDenylist, unchanged
+from muster.agent.preload_denylist import PreloadDenylist
 from muster.errors import MusterError
 from muster.forkserver import tree, wire
 from muster.forkserver.scratch import memory_file
@@ -42,8 +42,8 @@ class ForkServerClient:
         self.denylist, self.on_event, self.say = denylist, on_event, say
         self.loop = asyncio.get_running_loop()
         self.imports: asyncio.Future[frozenset[str]] = self.loop.create_future()
-        self.sources: dict[str, int] = {}  # the user's files that the server has read, with their times of change
-        self.loaded: dict[str, int] = {}  # likewise for the libraries
+        self.sources: dict[str, int] = {}  # the user's files that the server has read, with the stamps of their texts
+        self.loaded: dict[str, int] = {}  # the libraries' files, with their times of change
         self.said: set[str] = set()
         self.stale = False
         self.process: subprocess.Popen[bytes] | None = None
@@ -60,7 +60,7 @@ class ForkServerClient:
         if self.ready.done() and not self.ready.exception():
             # On a network file system, each file may be a request.
             files, shares = [*(self.sources | self.loaded).items()], 16 if "MUSTER_PACK" in self.environ else 1
-            checks = (in_thread(unchanged, dict(files[share::shares])) for share in range(shares))
+            checks = (in_thread(self.denylist.unchanged, dict(files[share::shares])) for share in range(shares))
             if not all(await asyncio.gather(*checks)) or self.stale:
                 self._start()
         while (preloaded := await asyncio.shield(self.ready)) is None:

@@ -16,6 +16,7 @@ from muster.errors import MusterError
 from muster.extensions.builds import Builds
 from muster.forkserver import wire
 from muster.forkserver.scratch import memory_file
+from muster.frozen.node import NodeCode
 from muster.job import devices, variables
 from muster.job.launch import Launch
 from muster.job.plan import ANY_ASSIGNMENT
@@ -36,6 +37,7 @@ class Node:
         host: str,
         post: Callable[[m.Message], None],
         on_event: Callable[[wire.Event], None],
+        code: NodeCode,
     ) -> None:
         spec, program, environ = launch.spec, launch.spec.program, dict(setup.environ)
         self.setup = setup
@@ -58,6 +60,7 @@ class Node:
         self._touched = os.fstat(self._heartbeat_file).st_mtime_ns
 
         environ |= self.builds.environment() | setup.bindings[0].variables  # those are the same for every rank
+        environ |= code.variables(environ)
         environ["MUSTER_HEARTBEAT"] = path_of(self._heartbeat_file)
         offer_pack(setup.python, environ)
         if program.call:
@@ -83,7 +86,7 @@ class Node:
             cpus=setup.bindings[0].cpus,
         )
         self.fork_server = ForkServerClient(
-            setup.python, program.command, environ, config, denylist_of(spec), on_event, say, program.flags
+            setup.python, program.command, environ, config, denylist_of(spec, code.read), on_event, say, program.flags
         )
         self.kernels = Kernels(program, setup.python, environ, inherited=setup.environ)
         self.gpus = devices.granted(setup.environ)[1][: len(setup.bindings)]  # by local rank

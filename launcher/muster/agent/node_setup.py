@@ -47,7 +47,7 @@ def prepare_node(launch: Launch) -> NodeSetup:
         ) from None
     environ = environment.for_node(spec, _inherited(launch))
     environ |= schedulers.job_marks(launch.job_id, environ)
-    python = _find_interpreter(program, environ)
+    python = _find_interpreter(program, environ, bool(launch.frozen and launch.frozen.has_script))
     if (host := launch.own_host) and host.devices:
         environ |= devices.narrow(host.devices, environ)
     nproc = launch.nproc_on(host) or devices.count_ranks(launch.nproc_per_node, environ)
@@ -83,13 +83,13 @@ def _inherited(launch: Launch) -> dict[str, str]:
     return inherited if launch.local_task else environment.without_task(inherited)
 
 
-def _find_interpreter(program: Program, environ: Mapping[str, str]) -> str:
+def _find_interpreter(program: Program, environ: Mapping[str, str], is_frozen: bool) -> str:
     """That of the fork server. It checks what the ranks are to run, too."""
     if program.kind == "program":
         _find(program.target, environ, "program", "its path, and that it is executable")
         return sys.executable
     python = _find(program.python, environ, "interpreter", "--python")
-    if program.kind == "script":
+    if program.kind == "script" and (not is_frozen or os.access(program.target, os.R_OK)):
         check_script(program, environ)
     return python
 

@@ -84,6 +84,10 @@ def main(*argv: str) -> int:
 def _run(command: str, argv: list[str]) -> int:
     from muster.cli.parser import HelpAsked
 
+    if command in ("run", "torchrun", "deepspeed", "accelerate", "python") and argv != ["--help"]:
+        from muster.frozen.earlier import recall_settings
+
+        recall_settings(os.environ)
     try:
         return entry_point(command)(argv)
     except HelpAsked as asked:

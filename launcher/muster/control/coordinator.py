@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from muster.control.roster import LEADER
 from muster.control.state import Gone, JobState, Outbox, ProtocolError
+from muster.frozen.node import answer
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.channel import Channel
@@ -55,6 +56,9 @@ class Coordinator:
         self.channels[agent := next(self.numbers)] = channel
         try:
             while (message := await channel.receive()) and agent in self.channels:
+                if isinstance(message, (m.Code, m.WantCode)):
+                    channel.send(answer(self.launch, message))
+                    continue
                 if isinstance(message, m.Heartbeat):
                     channel.send(m.Heartbeat(message.sent_at, clock=time.time()))
                 elif isinstance(message, m.Join):

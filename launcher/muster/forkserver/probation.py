@@ -40,6 +40,7 @@ _CHORES = {
     (f"{__package__}.reports", "send"),
     (f"{__package__}.packed_imports", "_tell"),
     (f"{__package__}.attributes", "refresh"),
+    ("_muster_frozen.view", "_append"),
     ("tempfile", "_get_default_tempdir"),
     ("ctypes.util", "find_library"),
     ("platform", "_syscmd_file"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import io
 import os
 import signal
 import sys
@@ -148,5 +149,5 @@ def _load(path: str, names: dict[str, Any]) -> Any:
         names["__loader__"] = SourcelessFileLoader("__main__", path)
         return names["__loader__"].get_code("__main__")
     names["__loader__"] = SourceFileLoader("__main__", path)
-    with open(path, "rb") as file:
+    with io.open_code(path) as file:  # which gives the frozen text
         return compile(file.read(), path, "exec", dont_inherit=True)

@@ -106,7 +106,7 @@ Order = Configure | Spawn | Signal | Stop | Kill | Lease
 @message
 class Scanned:
     imports: list[str]
-    sources: dict[str, int]  # the user's files, with their times of change
+    sources: dict[str, int]  # the user's files, with the stamps of their texts
     torch: str  # its version, if that is known
 
 

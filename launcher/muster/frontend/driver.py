@@ -218,7 +218,11 @@ class Driver:
     # For connections.
 
     def hear(self, node: int, message: m.Message) -> None:
-        if node in self.state.silences:  # else it is noise that looks like a frame
+        if isinstance(message, m.WantCode):
+            from muster.frozen.node import answer
+
+            self._act([d.Send(answer(self.launch, message), node)])
+        elif node in self.state.silences:  # else it is noise that looks like a frame
             if node not in self.state.greeted:
                 self.frontend.agent_delays[node] = self.loop.time() - self.born
             self.handle(d.FromNode(node, message))

@@ -8,6 +8,7 @@ from dataclasses import field, replace
 from typing import NamedTuple
 
 from muster.errors import MusterError
+from muster.job.frozen import Frozen
 from muster.job.hosts import Host
 from muster.job.spec import ONE_NODE, JobSpec, NodeRange
 from muster.system.address import is_loopback
@@ -116,6 +117,7 @@ class Launch:
     restarts: int = 0
     blamed: Sequence[str] = ()
     debug: bool = False
+    frozen: Frozen | None = None  # None under --live-code
 
     @property
     def cold(self) -> bool:

@@ -78,6 +78,7 @@ class Environment:
     env_templates: Mapping[str, str] = field(default_factory=dict)  # $VAR is expanded on each node first
     setup: Sequence[str] = ()  # shell lines that run on each node before its ranks
     wrapper: Sequence[str] = ()  # a command, such as a container, around each agent
+    live_code: bool = False  # the source is not frozen at the command
 
 
 @dataclass(frozen=True)

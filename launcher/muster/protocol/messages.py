@@ -126,6 +126,17 @@ class Heartbeat:
 
 
 @dataclass
+class Code:
+    """Which code a node has frozen for itself. The coordinator answers with node 0's."""
+
+    digest: str
+    run: str = ""
+    time: float = 0
+    cwd: str = ""
+    checksums: dict[str, int] = field(default_factory=dict)  # by file, where the digests differ
+
+
+@dataclass
 class Stacks:
     """One page of an answer to AskStacks."""
 
@@ -396,13 +407,25 @@ class CoordinatorAddress:
     port: int
 
 
+@dataclass
+class WantCode:
+    """The frozen code is neither in the Launch nor in this node's store. A node with no stdin asks the coordinator."""
+
+    piece: int
+
+
+@dataclass
+class CodePiece:
+    data: str  # compressed, in base64
+
+
 Message = (
     Join | Prepared | NotPrepared | Failed | Done | Finalizing | Stopped | Checked | Leaving | Heartbeat | Stacks
     | Meeting | LeftEarly | AskSamples | Samples
     | StopJob | Signal | Suspend | Resume | Input | WantInput | WantStore | Typed | AskStacks | NextRun | Missed
     | StartRanks | StopRanks | Check | RunEnded | JobEnded | NodeEnded
     | Notice | AttemptStarted | AttemptEnded | Step | Restarting | Prompt | Signalled | Silent | Secrets | DebugLine
-    | CoordinatorAddress
+    | CoordinatorAddress | Code | WantCode | CodePiece
 )  # fmt: skip
 Ending = JobEnded | NodeEnded
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
@@ -410,7 +433,7 @@ _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 def is_routine(message: Message) -> bool:
     """The trace leaves these out."""
-    return isinstance(message, (Heartbeat, DebugLine, Step, AskSamples, Samples, Typed))
+    return isinstance(message, (Heartbeat, DebugLine, Step, AskSamples, Samples, Typed, Code, CodePiece))
 
 
 def encode(message: Message) -> bytes:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from muster import schedulers
+from muster.job.frozen import Frozen
 from muster.job.launch import Launch, make_id
 from muster.job.spec import JobSpec
 from muster.protocol import messages as m
@@ -31,11 +32,12 @@ _PRUNE_EVERY = 600
 _FINISH_TIMEOUT = 5
 
 
-def record_submission(spec: JobSpec, ticket: Ticket, submitted_at: float) -> None:
+def record_submission(spec: JobSpec, ticket: Ticket, submitted_at: float, frozen: Frozen | None) -> None:
     """So that a job is known while it waits in a queue."""
     redactor = Redactor(os.environ, spec.environment.env_templates, spec.environment.env)
     job = _describe(spec, make_id(), redactor, ticket)
     job |= {"known_as": [ticket.job], "backend": ticket.scheduler.lower(), "started": submitted_at}
+    job["frozen"] = frozen and frozen.summary
     with suppress(OSError):
         if folders.answers(records.jobs_folder()):
             files.replace(f"{records.make_folder(job['id'])}/job.json", json.dumps(job))
@@ -73,6 +75,7 @@ class Recorder:
             "process": records.identity(os.getpid()),
             "contact": contact,
             "started": time.time(),
+            "frozen": launch.frozen and launch.frozen.summary,  # git's answer comes into it a little later
         }
         self.attempts: list[dict[str, Any]] = []
         self.last_setback: tuple[dict[str, Any], Outcome] | None = None

@@ -51,6 +51,14 @@ def requeue_count(environ: Environ) -> int:
     return int(environ.get("SLURM_RESTART_COUNT", 0))
 
 
+def started_at(environ: Environ) -> int | None:
+    """Of this start of the job. Only from 23.02 is it among the variables."""
+    if "SLURM_JOB_START_TIME" in environ:
+        return int(environ["SLURM_JOB_START_TIME"])
+    found = re.search(r"\bStartTime=(\d+)\s", _own_details({**environ, "SLURM_TIME_FORMAT": "%s"}))
+    return int(found[1]) if found else None
+
+
 def is_batch_job(environ: Environ) -> bool:
     return environ.get("ENVIRONMENT") == "BATCH"
 

@@ -14,6 +14,7 @@ from muster import __version__, backends, schedulers
 from muster.errors import say
 from muster.frontend.console import terminals
 from muster.frontend.frontend import Frontend
+from muster.frozen.command import ForLaunch
 from muster.job.launch import Launch
 from muster.protocol import messages as m
 from muster.protocol.endings import Outcome
@@ -47,6 +48,8 @@ def run_job(
     if launch.debug:
         debug.enable(redactor)
         _trace(launch)
+    code = ForLaunch(launch, os.environ)
+    launch, on_finish = code.launch, code.finishing(on_finish)
     backend = backends.named(launch.backend)(launch, os.environ) if launch.driven else None
     _announce(launch)
 

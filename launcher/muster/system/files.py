@@ -22,7 +22,7 @@ def listing(folder: str) -> list[str]:
         return []
 
 
-def replace(path: str, text: str, mode: int = 0o600) -> None:
+def replace(path: str, text: str | bytes, mode: int = 0o600) -> None:
     """By a rename, so that readers and other writers never meet half a file."""
     draft = f"{path}.{os.urandom(4).hex()}"
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)

@@ -3,9 +3,14 @@
 from muster.errors import MusterError
 
 MAX_SIZE = 16 << 20
+# Texts, by what each is and its path: those that were read here, and those that a queued job's command had read.
+seen: dict[tuple[str, str], str] = {}
+recalled: dict[tuple[str, str], str] = {}
 
 
 def read_text(path: str, what: str) -> str:
+    if (what, path) in recalled:
+        return seen.setdefault((what, path), recalled[what, path])
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_SIZE + 1)
@@ -15,6 +20,8 @@ def read_text(path: str, what: str) -> str:
         raise MusterError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > MAX_SIZE:
         raise MusterError(f"the {what} {path} is over {MAX_SIZE >> 20} MiB. Is it the right file?")
+    if what in ("profile", "hostfile"):
+        seen[what, path] = text
     return text
 
 

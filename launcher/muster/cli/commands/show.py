@@ -53,6 +53,9 @@ def _describe(job: dict[str, Any]) -> list[str]:
         f"command  {shlex.join(job['command'])}",
         f"folder   {job['cwd']}",
     ]
+    if frozen := job.get("frozen"):
+        commit = frozen["commit"] and f"commit {frozen['commit'][:12]}, {'dirty' if frozen['dirty'] else 'clean'}; "
+        lines.append(f"code     {commit or ''}frozen {moment(frozen['time'])} as {frozen['digest'][:12]}")
     if "submitted" in job:
         lines.append(f"queued   {moment(job['submitted'])}")
     if not starts:

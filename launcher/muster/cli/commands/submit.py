@@ -13,6 +13,7 @@ from muster.backends.slurm import sbatch_options
 from muster.cli.commands import run
 from muster.cli.start import leave_exec, muster_command
 from muster.errors import MusterError, say
+from muster.frozen.command import ForQueue
 from muster.job import sweep
 from muster.job.spec import JobSpec
 from muster.records.recorder import record_submission
@@ -44,6 +45,7 @@ def main(argv: list[str]) -> int:
     if spec.program.kind == "script" and not (moves or os.path.isabs(command[0])):
         check_script(spec.program, os.environ)  # now, and not after hours in the queue
     queue: Queue
+    code = None
     names_ray = spec.ray.address or os.environ.get("RAY_ADDRESS", "").startswith("http")
     if spec.resources.backend == "ray" or (spec.resources.backend == "auto" and names_ray):
         from muster.backends.ray.queue import RayQueue
@@ -57,7 +59,10 @@ def main(argv: list[str]) -> int:
         from muster.backends.slurm.queue import SlurmQueue
 
         launcher = replace(spec.launcher, sbatch=[*spec.launcher.sbatch, *_without(foreign)])
-        queue = SlurmQueue(replace(spec, launcher=launcher), muster_command(), _without(ours, *_USED_UP))
+        if not given.dry_run:
+            code = ForQueue(spec, sbatch_options.value_of(["-D", "--chdir"], launcher.sbatch), os.environ)
+        muster = [*(code.prefix if code else []), *muster_command()]
+        queue = SlurmQueue(replace(spec, launcher=launcher), muster, _without(ours, *_USED_UP))
     else:
         raise MusterError("jobs are submitted to Slurm or to Ray. Give --backend slurm, or --ray-address.")
     if given.dry_run:
@@ -66,7 +71,10 @@ def main(argv: list[str]) -> int:
     submitted_at = time.time()
     jobs = queue.submit()
     for index, job in enumerate(jobs):
-        record_submission(sweep.run_of(spec, index) if len(jobs) > 1 else spec, queue.ticket(job), submitted_at)
+        of_job = sweep.run_of(spec, index) if len(jobs) > 1 else spec
+        record_submission(of_job, queue.ticket(job), submitted_at, code.frozen if code else None)
+    if code:
+        code.submitted(jobs)
     as_json = json.dumps({"id": jobs[0] if jobs else ""} | ({"ids": jobs} if len(jobs) > 1 else {}))
     if not (given.wait and jobs):
         print(as_json if given.json else "\n".join(jobs))
