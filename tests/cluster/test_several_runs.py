@@ -1,8 +1,10 @@
 """--each and --watch on several hosts, and sweeps in Slurm's queue."""
 
 import json
+import os
 import re
 
+import pytest
 from harness import Batch
 
 SAY = "import os, sys; print('x' * 50_000, 'run', sys.argv[1], os.environ['RANK'])"
@@ -31,3 +33,15 @@ def test_a_submitted_sweep_is_one_array_and_the_first_failure_goes_by_the_table(
     assert sorted((each["scheduler_job"], each["name"]) for each in listed) == [
         (f"{array}_{at}", f"s,n={n}") for at, n in enumerate("073")
     ]
+
+
+@pytest.mark.parametrize("way", ["muster run --hosts node[1-3]", "salloc -N3 muster run", "salloc -N3 srun muster run"])
+def test_every_host_runs_each_save(desk, slurm_cluster, way):
+    desk.write("large.py", f"DATA = '{os.urandom(400_000).hex()}'")  # it takes several pieces
+    desk.write("s.py", "import large; print('version 0')")
+    job = desk.spawn(*way.split(), "--watch", "s.py", on=slurm_cluster["node1"]).wait_for("waiting for the next save")
+    for version in (1, 2):
+        desk.write("s.py", f"import large; print('version {version}')")
+        job.wait_for("waiting for the next save", version + 1)
+    desk.run("stop", on=slurm_cluster["node1"])
+    assert job.wait(143).lines == [f"version {version}" for version in range(3) for _ in range(3)]

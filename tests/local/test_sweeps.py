@@ -30,7 +30,7 @@ def test_a_failure_stops_no_other_run_and_each_has_its_own_restarts(desk):
     """
     job = desk.run("run", "--each", "code=0,7,3,0", "--max-restarts", 1, desk.write("s.py", script), "{code}", code=7)
     assert job.out.splitlines() == [f"{pair} False" for pair in ("0 0", "7 0", "7 1", "3 0", "3 1", "0 0")]
-    assert job.verdict.startswith("2 of 4 runs succeeded") and "Restarting in" not in job.err
+    assert job.verdict.startswith("2 of 4 runs succeeded") and ") in " not in job.err
     assert re.findall(r"(?m)^  (\d) +\w{8}  (done|failed with code \d)", job.verdict) == [
         *(("0", "done"), ("7", "failed with code 7"), ("3", "failed with code 3"), ("0", "done"))
     ]

@@ -26,6 +26,7 @@ from muster.protocol.endings import Failure, FailureKind, Outcome
 from muster.protocol.timeouts import Timeouts
 from muster.system import debug
 from muster.system.waiting import cancel, in_thread, together
+from muster.words import printable
 
 T = TypeVar("T")
 # A scheduler signals one process after another. Wait for it to finish, to see whether the ranks had theirs.
@@ -50,6 +51,8 @@ class Agent:
         self.tasks: set[asyncio.Task[Any]] = set()
         self.signals_due: set[int] = set()  # signals about to be passed on
         self.heard_at = self.born  # when we sent the latest heartbeat that the coordinator has answered
+        self.getting_code = asyncio.Lock()
+        self.code_run = launch.run  # under --watch, the run whose code is in use
         self.is_paused = self.is_leaving = False
         self.ending: asyncio.Future[m.Ending] = asyncio.get_running_loop().create_future()
 
@@ -75,7 +78,7 @@ class Agent:
     def request(self, message: m.Message) -> None:
         """From the frontend."""
         match message:
-            case m.CodePiece():
+            case m.Code() | m.CodePiece():
                 self.code.hear(message)
             case m.CoordinatorAddress():
                 self.membership.announce(message)
@@ -83,8 +86,12 @@ class Agent:
                 self.leave(message)
             case m.Signal(number, True) if not self.uplink.is_remote:  # each node of a joined job gets its own
                 self.pass_on(number)
-            case m.NextRun() if not self.membership.is_host:  # node 0's frontend speaks for all
+            case m.NextRun() if (
+                self.membership.channel or self.launch.rendezvous.node_rank
+            ):  # node 0's frontend speaks for all
                 pass
+            case m.NextRun() if self.launch.spec.runs.watch:
+                self._spawn(self._pass_on_save(message))
             case m.Heartbeat():  # the driver's
                 if self.membership.is_host:
                     self._hear(m.Heartbeat(time.monotonic()))
@@ -121,6 +128,17 @@ class Agent:
             self.signals_due.add(number)
             self._spawn(deliver())
 
+    async def _pass_on_save(self, request: m.NextRun) -> None:
+        """The other nodes get the new code from this one, so it must be here before they hear of it."""
+        if request.saved and all(map(self.code.has_written, request.saved)):
+            return
+        async with self.getting_code:
+            if self.launch.driven:
+                await self.code.learn_of_save(self.uplink.post)
+            names = ", ".join(os.path.relpath(path) for path in request.saved[:3])
+            self.uplink.post(m.Notice(printable(f"running again, for {names or 'an edit'}")))
+            self._send(request)
+
     def _can_leave_alone(self) -> bool:
         rendezvous = self.launch.rendezvous
         is_dispensable = rendezvous.nnodes.is_elastic or not self.ranks
@@ -132,7 +150,8 @@ class Agent:
         """The fork server starts first, so that its import overlaps the join and the builds."""
         launch, problem, preparing, checking = self.launch, None, None, None
         try:
-            await self.code.fetch(can_ask_driver=getattr(self.uplink, "has_stdin", False))
+            async with self.getting_code:
+                await self.code.fetch(can_ask_driver=getattr(self.uplink, "has_stdin", False))
             setup = await in_thread(prepare_node, launch) if launch.spec.environment.setup else prepare_node(launch)
             debug.log(f"prepared for {setup.nproc_per_node} ranks, in", setup.python)
             self.node = Node(launch, setup, self.host, self.uplink.post, self._on_event, self.code)
@@ -246,6 +265,9 @@ class Agent:
             known = {*node.fork_server.environ, *node.late_variables}
             if assignment.placement.nnodes > 1 and "GLOO_SOCKET_IFNAME" not in known:
                 node.late_variables |= await self.membership.gloo_variables(assignment.master_addr)
+            if self.launch.spec.runs.watch and assignment.run != self.code_run:
+                self.code_run = assignment.run
+                node.fork_server.stale |= await self.code.use_saved(self._send, self.membership.is_host)
             if self.ranks:
                 before_restart()
             if assignment.placement.first_rank == 0:

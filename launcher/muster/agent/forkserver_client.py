@@ -46,6 +46,7 @@ class ForkServerClient:
         self.loaded: dict[str, int] = {}  # the libraries' files, with their times of change
         self.said: set[str] = set()
         self.stale = False
+        self.rescanned: asyncio.Future[bool] | None = None
         self.process: subprocess.Popen[bytes] | None = None
         # Children that we had before, such as the `tee` of `muster run ... > >(tee log)`, are not the job's.
         tree.bystanders.update(_children_so_far())
@@ -58,14 +59,26 @@ class ForkServerClient:
     async def warm(self) -> list[str]:
         """Wait until ranks can be forked from the files as they are now. Returns what is preloaded."""
         if self.ready.done() and not self.ready.exception():
-            # On a network file system, each file may be a request.
-            files, shares = [*(self.sources | self.loaded).items()], 16 if "MUSTER_PACK" in self.environ else 1
-            checks = (in_thread(self.denylist.unchanged, dict(files[share::shares])) for share in range(shares))
-            if not all(await asyncio.gather(*checks)) or self.stale:
+            if self.stale or not await self._are_unchanged(self.loaded) or not await self._suits_the_script():
                 self._start()
         while (preloaded := await asyncio.shield(self.ready)) is None:
             self._start()
         return preloaded
+
+    async def _are_unchanged(self, stamps: dict[str, int]) -> bool:
+        # On a network file system, each file may be a request.
+        files, shares = list(stamps.items()), 16 if "MUSTER_PACK" in self.environ else 1
+        checks = (in_thread(self.denylist.unchanged, dict(files[share::shares])) for share in range(shares))
+        return all(await asyncio.gather(*checks))
+
+    async def _suits_the_script(self) -> bool:
+        if await self._are_unchanged(self.sources):
+            return not self.stale  # the server may have died meanwhile
+        if self.stale:
+            return False
+        self.rescanned = self.loop.create_future()
+        self.send(wire.Rescan(self.denylist.reasons))
+        return await self.rescanned
 
     def send(self, order: wire.Order, fds: Sequence[int] = ()) -> None:
         debug.log("to the fork server", order)
@@ -148,6 +161,8 @@ class ForkServerClient:
                 self.sources, self.torch = sources, torch
                 if not self.imports.done():
                     self.imports.set_result(frozenset(imports))
+            case wire.Rescanned(holds):
+                self._end_rescan(holds)
             case wire.Ready(preloaded, note, files):
                 self.loaded = files
                 self._say_once(note, note)
@@ -169,6 +184,10 @@ class ForkServerClient:
             case _:
                 self.on_event(cast(wire.Event, message))
 
+    def _end_rescan(self, holds: bool) -> None:
+        if self.rescanned and not self.rescanned.done():
+            self.rescanned.set_result(holds)
+
     def _say_once(self, reason: str, text: str) -> None:
         if reason and reason not in self.said:
             self.said.add(reason)
@@ -181,6 +200,7 @@ class ForkServerClient:
         self.output.seek(0)
         output = beneath(self.output.read().splitlines()[-10:])
         code = process.returncode
+        self._end_rescan(False)
         if not self.imports.done():
             self.imports.set_result(frozenset())
         if self.ready.done():

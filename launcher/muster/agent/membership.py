@@ -46,7 +46,7 @@ class Membership:
         self.channel: Channel | None = None
         self.is_paused = False  # the coordinator may then be suspended, and rightly silent
         self.clock = ClockOffset()
-        self._early: list[m.Missed] = []  # from the driver, before we have joined
+        self._early: list[m.Message] = []  # for a coordinator that we are yet to host
         self._announced = asyncio.Event()
         self._listening: asyncio.Task[None] | None = None
         self._own_addresses: asyncio.Future[list[str]] | None = None  # what our name resolves to
@@ -66,7 +66,7 @@ class Membership:
             if not m.is_routine(message):
                 debug.log("to the coordinator", message)
             self.channel.send(message)
-        elif isinstance(message, m.Missed):
+        elif isinstance(message, (m.Missed, m.NextRun)):
             self._early.append(message)
 
     def announce(self, where: m.CoordinatorAddress) -> None:
@@ -116,8 +116,8 @@ class Membership:
         """We are its first member, before any other node can reach it."""
         self.coordinator = Coordinator(self.launch, self.hear, self.on_error)
         self.send(self._join)
-        for missed in self._early:
-            self.send(missed)
+        for message in self._early:
+            self.send(message)
         return self.coordinator
 
     async def _try_to_host(self) -> bool:

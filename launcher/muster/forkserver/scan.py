@@ -56,6 +56,7 @@ class Scan:
         self.imports: set[str] = set()  # all that the sources import, anywhere
         self.files: dict[str, int] = {}  # the sources, with the stamps of their texts
         self.uses_mpi = False  # the script names mpi4py, or one of its modules imports that at once
+        self.is_broken = False  # a source could not be read or parsed
         self._is_plain = True
         self._budget = MAX_SOURCE
         self._located: dict[str, tuple[str | None, list[str]]] = {}
@@ -106,7 +107,7 @@ class Scan:
                 self.uses_mpi = bool(self._place("mpi4py"))
             self._read_block(body, names, package, main)
         except (OSError, SyntaxError, ValueError, RecursionError):
-            self._is_plain = False  # the rank will say what is wrong with it
+            self._is_plain, self.is_broken = False, True  # the rank will say what is wrong with it
 
     def _index(self, node: ast.stmt, names: Names) -> None:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):

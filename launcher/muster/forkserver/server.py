@@ -28,6 +28,8 @@ ECHO = 2.0
 # As from a terminal, these go to the rank's whole group. TERM does not: it would end the DataLoader
 # workers of a rank that is still writing its checkpoint.
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGSTOP, signal.SIGCONT}
+# What a second scan finds: the steps of the first; the same with no promise, so that ranks check all; or others.
+_SAME, _UNSURE, _OTHER = range(3)
 
 
 def serve(fd: int, agent: int, startup: Startup) -> Rank:
@@ -74,12 +76,8 @@ class Server:
             wire.send(self.link, wire.Scanned([], {}, ""))
             wire.send(self.link, wire.Ready([], "", {}))
             return
-        from .scan import Scan
-        from .versions import torch_version
-
-        path = first_path_entry(config.kind, config.target) + sys.path
-        scan = Scan(path, config.denied).read(config.kind, config.target, config.preload)
-        wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files, torch_version(scan.path)))
+        path = self.path = first_path_entry(config.kind, config.target) + sys.path
+        scan = self.scan()
         config.checks_mpi &= scan.uses_mpi or config.task_per_rank
         if config.cold:
             ready = wire.Ready([], "", {})
@@ -91,6 +89,31 @@ class Server:
         # The collector would otherwise touch, and so copy, every page in every rank.
         gc.freeze()
         wire.send(self.link, ready)
+
+    def scan(self) -> Scan:
+        from .scan import Scan
+        from .versions import torch_version
+
+        config = self.config
+        scan = Scan(self.path, config.denied).read(config.kind, config.target, config.preload)
+        wire.send(self.link, wire.Scanned(sorted(scan.imports), scan.files, torch_version(scan.path)))
+        return scan
+
+    def rescan(self) -> bool:
+        """Whether the preload still suits the script. A fork reads it, so that we stay as the ranks expect us."""
+        if not self.veil:
+            return False
+        if not (pid := os.fork()):
+            code = _OTHER
+            try:
+                scan = self.scan()
+                if scan.steps == self.steps or scan.is_broken:  # then the ranks fail anyway, and a fix is to follow
+                    code = _SAME if scan.steps == self.steps and scan.plain_steps >= self.plain_steps else _UNSURE
+            finally:
+                os._exit(code)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        self.veil.plain_steps = self.plain_steps if code == _SAME else 0
+        return code in (_SAME, _UNSURE)
 
     def preload(self, scan: Scan, path: list[str]) -> wire.Ready:
         notes = [f"not preloaded: {', '.join(scan.notes)}"] if scan.notes else []
@@ -107,6 +130,7 @@ class Server:
         except PreloadRejected as rejection:
             wire.send(self.link, wire.Rejected(*rejection.args))
             raise EOFError from None
+        self.steps, self.plain_steps = scan.steps, self.veil.plain_steps
         sys.modules.update(ours)  # os.wait4, for one, looks its module up
         if libraries := preloaded_libraries(self.startup.environ):
             notes.append(f"ranks start warm: {', '.join(libraries)} in LD_PRELOAD is safe across a fork")
@@ -149,6 +173,9 @@ class Server:
         match order:
             case wire.Spawn():
                 return self.spawn(order, fds)
+            case wire.Rescan(denied):
+                self.config.denied = denied
+                wire.send(self.link, wire.Rescanned(self.rescan()))
             case wire.Signal(number, from_outside):
                 self.signal(number, from_outside, spared=[])
             case wire.Stop(number, from_outside, spared):

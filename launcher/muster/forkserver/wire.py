@@ -97,7 +97,14 @@ class Lease:
     until: float | None
 
 
-Order = Configure | Spawn | Signal | Stop | Kill | Lease
+@message
+class Rescan:
+    """The user's files have changed. The answer is Scanned, and then Rescanned."""
+
+    denied: dict[str, str]
+
+
+Order = Configure | Rescan | Spawn | Signal | Stop | Kill | Lease
 
 
 # From the server to the agent, while it prepares.
@@ -115,6 +122,11 @@ class Ready:
     preloaded: list[str]
     note: str  # for the user: what is not preloaded, and why
     files: dict[str, int]  # all that was loaded and the folders that it came from, with their times of change
+
+
+@message
+class Rescanned:
+    holds: bool  # what is preloaded is still what the script needs
 
 
 @message
@@ -264,7 +276,7 @@ class Typed:
 
 Report = Raised | Verdict | InMpiFinalize | Meeting | Listening | Inspected | Prompt
 Event = Started | NotStarted | Exited | LeaseExpired | Empty | ServerDied | Report
-Message = Order | Inspect | Typed | Scanned | Ready | Rejected | NotPreloaded | Denied | Event
+Message = Order | Inspect | Typed | Scanned | Rescanned | Ready | Rejected | NotPreloaded | Denied | Event
 
 
 def pack(message: Message) -> bytes:

@@ -218,7 +218,7 @@ class Driver:
     # For connections.
 
     def hear(self, node: int, message: m.Message) -> None:
-        if isinstance(message, m.WantCode):
+        if isinstance(message, (m.Code, m.WantCode)):
             from muster.frozen.node import answer
 
             self._act([d.Send(answer(self.launch, message), node)])

@@ -23,6 +23,7 @@ from muster.words import exit_status, fold_texts
 
 if TYPE_CHECKING:
     from muster.frontend.sweep import Sweep
+    from muster.frontend.watcher import Watcher
 
 _SAME_NOTICE = 0.3  # how long a node's notice waits for the same from the others
 _SUSPEND_DELAY = 0.1  # for the request to leave, before we stop
@@ -44,6 +45,7 @@ class Frontend:
         self._control_socket: ControlSocket | None = None
         self._recorder: Recorder | None = None
         self._sweep: Sweep | None = None
+        self._watcher: Watcher | None = None
         self._is_over = False
         self.had_stop_command = False  # the outcome does not show it if the job was ending already
 
@@ -63,6 +65,10 @@ class Frontend:
             from muster.frontend import sweep
 
             self._sweep = sweep.Sweep(self.launch)
+        if self.launch.spec.runs.watch and not self.launch.rendezvous.node_rank:
+            from muster.frontend import watcher
+
+            self._watcher = watcher.Watcher(self.launch, request)
         if self.launch.spec.record:
             self._control_socket = ControlSocket(self._on_control_request)
         self._begin_run()
@@ -88,6 +94,8 @@ class Frontend:
             self._recorder.restarting(message.outcome, self.verdict(message.outcome))
         if isinstance(message, m.AttemptEnded) and (warning := unsaved(self.launch.spec, message)):
             self._say(warning)
+        if isinstance(message, (m.AttemptStarted, m.RunEnded)) and self._watcher:
+            self._watcher.is_idle = isinstance(message, m.RunEnded)
         match message:
             case m.Notice() if self.is_quiet and not message.is_warning:
                 pass
@@ -137,6 +145,8 @@ class Frontend:
         debug.log("the job has ended", outcome)
         debug.send_to(lambda line: None)
         self._is_over = True
+        if self._watcher:
+            await self._watcher.close()
         verdict = self.verdict(outcome)
         if self._recorder:
             self._recorder.finish(outcome, verdict)
@@ -173,6 +183,12 @@ class Frontend:
             next_run = self._sweep.end_run(outcome)
             self._begin_run()
             self._request(next_run)
+        elif outcome.reason is not Reason.SOURCE_SAVED:
+            if verdict:
+                self._say_for_all(verdict)
+            if not self.is_quiet:
+                ending = f"failed with code {outcome.code}" if outcome.code else "done"
+                self._say_for_all(f"{ending}; waiting for the next save. Ctrl-C ends this.")
 
     def _say_for_all(self, text: str) -> None:
         """srun and mpirun show what all nodes' frontends say in one place, and once is enough."""

@@ -55,7 +55,7 @@ def describe_restart(restart: m.Restarting) -> str:
     outcome = replace(restart.outcome, blamed=[])
     if not restart.is_free:
         when = f" in {restart.delay:g} s" if restart.delay else ""
-        return f"{describe(outcome)}\nRestarting{when} ({outcome.restarts} of {restart.max_restarts})."
+        return f"{describe(outcome)}\nRestarting ({outcome.restarts} of {restart.max_restarts}){when}."
     onward = "a spare takes its place" if restart.has_spare else "going on without it"
     if restart.shed:
         has_fault = outcome.faults or (outcome.failure and outcome.failure.kind is FailureKind.HARDWARE)

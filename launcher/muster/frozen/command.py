@@ -53,14 +53,15 @@ class Freeze:
             summary={"digest": digest, "run": run, "time": began, "commit": None, "dirty": None},
             pack=packed,
         )
-        self._project, self._folders = sources.project, list(sources.walk.folders)
+        self.folders = sources.walk.folders  # the texts, by folder and name
+        self._project = sources.project
         self._git: Status | None = None
 
     def ask_git(self) -> None:
         if self._project:
             from muster.frozen.git import Status
 
-            self._git = Status(self._project, self._folders)
+            self._git = Status(self._project, list(self.folders))
             self.frozen.summary.update(self._git.ask())
 
     def give_up_git(self) -> None:

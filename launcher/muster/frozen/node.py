@@ -7,12 +7,14 @@ import os
 import socket
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
 from muster.errors import MusterError
 from muster.forkserver.scratch import memory_file
 from muster.frozen import changes, pack, store
+from muster.frozen.command import Freeze
 from muster.frozen.inside.view import View, framed, read_file
 from muster.job.frozen import CODE, SITE, Frozen
 from muster.job.launch import Launch
@@ -54,13 +56,14 @@ class NodeCode:
     def hear(self, answer: m.Code | m.CodePiece) -> None:
         self._answers.put_nowait(answer)
 
-    def use(self, frozen: Frozen) -> bool:
+    def use(self, frozen: Frozen, anew: bool = False) -> bool:
         """The ranks of the next attempt run this. Returns whether files have come or gone.
 
         Then the fork server must start again. If only their texts differ, it finds out by itself whether it must.
+        `anew` forgets what earlier attempts have read and written, even if the pack is the same.
         """
-        before, self.frozen = self.frozen, frozen
-        if is_other := not (self._files and before and before.digest == frozen.digest):
+        before, self.frozen = self.frozen, replace(frozen)
+        if is_other := anew or not (self._files and before and before.digest == frozen.digest):
             while len(self._files) > 2:
                 os.close(self._files.pop(0))
             self._files += [_in_memory("frozen-pack", frozen.pack), _in_memory("frozen-journal", b"")]
@@ -123,6 +126,32 @@ class NodeCode:
                 )
         return self.use(agreed)
 
+    async def learn_of_save(self, send: Callable[[m.Message], None]) -> None:
+        """Under --watch, in a driven job: get the code that the driver or the coordinator has now."""
+        while ours := self.launch.frozen:
+            send(m.Code(ours.digest))
+            theirs = await self._answers.get()
+            assert isinstance(theirs, m.Code)
+            newer = replace(ours, digest=theirs.digest, run=theirs.run, time=theirs.time)
+            with suppress(MusterError):  # it has been saved again meanwhile
+                if theirs.digest != ours.digest:
+                    await self._ask_for_pack(newer, send)
+                return ours.become(newer)
+
+    async def use_saved(self, send: Callable[[m.Message], None], is_host: bool) -> bool:
+        """Under --watch, as a run begins. Node 0 has the code already. Returns as `use`."""
+        if not (ours := self.launch.frozen):
+            return False
+        if self.launch.driven and not is_host:
+            await self.learn_of_save(send)
+        elif not is_host:
+            ours.become((await in_thread(Freeze, self.launch.spec, os.environ)).frozen)
+            return self.use(ours, anew=True) | await self.agree(send)
+        return self.use(ours, anew=True)
+
+    def has_written(self, path: str) -> bool:
+        return bool(self._view and self._view.is_written(path))
+
     async def begin_attempt(self) -> None:
         """On one node: says what has changed since the attempt before."""
         if not (self.frozen and self._view):
@@ -171,7 +200,7 @@ def answer(launch: Launch, asked: m.Code | m.WantCode) -> m.Code | m.CodePiece:
         return _piece(frozen.pack if frozen and launch.driven else b"", asked.piece)
     if not frozen:
         return m.Code("")
-    sums = {} if asked.digest == frozen.digest else _checksums(frozen.pack, frozen.cwd)
+    sums = {} if asked.digest == frozen.digest or launch.driven else _checksums(frozen.pack, frozen.cwd)
     return m.Code(frozen.digest, frozen.run, frozen.time, frozen.cwd, sums)
 
 

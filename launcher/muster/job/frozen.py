@@ -36,5 +36,9 @@ class Frozen:
     def fits_a_launch(self) -> bool:
         return len(self.pack) <= _MAX_CARRIED
 
+    def become(self, newer: "Frozen") -> None:
+        """Under --watch. All who hold the Launch then have the code as it was last saved."""
+        vars(self).update(vars(newer))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"pack": self.pack if self.fits_a_launch else b""}

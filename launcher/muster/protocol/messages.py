@@ -260,6 +260,7 @@ class NextRun:
 
     number: int
     code: int = 0
+    saved: list[str] = field(default_factory=list)  # some of the files that --watch has seen change
 
 
 @dataclass
