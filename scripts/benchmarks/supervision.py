@@ -85,6 +85,7 @@ def sweep(bench: Bench) -> None:
 def floor(bench: Bench) -> None:
     ranks = len(os.sched_getaffinity(0))
     lines = {
+        "one import, with no exit": "OMP_NUM_THREADS=1 python -c 'import os, torch, torch._dynamo; os._exit(0)'",
         "one import, and its exit": "OMP_NUM_THREADS=1 python -c 'import torch, torch._dynamo'",
         "muster run": f"muster run --nproc-per-node {ranks} ddp_step.py",
         "torchrun": f"torchrun --nproc-per-node {ranks} ddp_step.py",
