@@ -136,3 +136,25 @@ def test_in_an_allocation_the_last_node_stands_by(desk, slurm_cluster, line):
 @pytest.mark.parametrize("options", ["--spares 1", "--hosts a,b --spares 2", "--hosts a,b --nnodes 2 --spares 1"])
 def test_a_job_with_too_few_nodes_for_its_spares_is_refused(desk, options):
     assert "--spares" in desk.run("run", "--dry-run", *options.split(), desk.write("s.py", ""), code=2).verdict
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "torchrun --nnodes 2",
+        "deepspeed",
+        "deepspeed --num_nodes 2",
+        "accelerate launch --multi_gpu",
+        "accelerate launch --multi_gpu --num_machines 2",
+    ],
+)
+def test_no_launchers_count_of_nodes_has_the_spares_in_it(desk, command):
+    options = ["--hosts", "a:2,b:2,c:2", "--spares", 1, "--dry-run"]
+    plan = desk.run(*command.split(), *options, desk.write("s.py", "")).out
+    assert "b: ranks 2-3" in plan and "c: a spare" in plan
+
+
+def test_doctor_checks_the_spares_too(desk, cluster):
+    desk.write("muster.toml", "spares = 1\nnnodes = 2")
+    job = desk.start("doctor", "--hosts", "node[1-3]", "--only", "python", "--json", on=cluster["node1"]).wait(0)
+    assert "node3" in job.out

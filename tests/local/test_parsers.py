@@ -38,6 +38,7 @@ def test_a_profile_sets_options_variables_and_a_wrapper_and_the_command_line_win
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("watch = true", "line 1: watch: that would hold for every command"),
         ("cold = true\nnproc-per-nod = 2", "line 2: nproc-per-nod: there is no such key. Did you mean nproc-per-node?"),
         ("cold = 'yes'", "true or false"),
         ("grace = ", "not TOML"),

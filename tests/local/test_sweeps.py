@@ -72,3 +72,17 @@ def test_runs_share_a_warm_server_unless_a_value_is_read_at_import(desk):
 def test_a_mistaken_sweep_is_refused(desk, line, words):
     desk.write("s.py", "")
     assert words in desk.run("run", *line.split(), code=2).verdict
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "torchrun --each x=a,b --nproc-per-node 2",
+        "deepspeed --each x=a,b --num_gpus 2 --no_local_rank",
+        "accelerate launch --each x=a,b --multi_gpu --num_processes 2",
+        "python --each x=a,b -m torch.distributed.run --nproc-per-node 2",
+    ],
+)
+def test_a_sweep_works_in_front_of_each_launcher(desk, command):
+    job = desk.run(*command.split(), desk.write("r.py", REPORT), "{x}")
+    assert sorted(report["argv"] for report in job.reports) == [["a"], ["a"], ["b"], ["b"]]

@@ -21,7 +21,7 @@ import cloudpickle
 
 from muster.cli import values
 from muster.cli.commands import run
-from muster.cli.options import OPTIONS
+from muster.cli.options import OF_SEVERAL_RUNS, OPTIONS
 from muster.errors import MusterError
 from muster.forkserver import packages, tree
 from muster.forkserver.scratch import memory_file
@@ -67,7 +67,9 @@ def launch(
     """
     options |= {"nproc_per_node": nproc_per_node, "hosts": hosts, "backend": backend}
     for name in options:
-        if name.replace("_", "-") not in OPTIONS or name in ("each", "watch"):
+        if name in OF_SEVERAL_RUNS:
+            raise MusterError(f"launch makes one run, so it has no option {name}. Call it in a loop.")
+        if name.replace("_", "-") not in OPTIONS:
             advice = did_you_mean(name, (known.replace("-", "_") for known in OPTIONS))
             raise MusterError(f"launch has no option {name}. {advice or 'It takes those of `muster run`.'}")
     options.setdefault("name", getattr(fn, "__name__", "launch").strip("<>"))

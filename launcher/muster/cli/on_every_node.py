@@ -27,7 +27,7 @@ def ask_every_node(
         Program(command, "program", python, where.program.cwd),
         name=where.name,
         environment=where.environment,
-        resources=replace(where.resources, nproc_per_node=1),
+        resources=replace(where.resources, nnodes=where.resources.all_nodes, spares=0, nproc_per_node=1),
         launcher=where.launcher,
         ray=RayOptions(address=where.ray.address),
         rendezvous=where.rendezvous,

@@ -126,6 +126,7 @@ JOB = {
 }
 OPTIONS = {option.name: option for options in (*PLACEMENT.values(), *JOB.values()) for option in options}
 # In the help of a command that starts a job, these come first, and fit one screen.
+OF_SEVERAL_RUNS = ("each", "watch")  # only for a command line
 _MOST_USED = ("hosts", "nnodes", "nproc-per-node", "env", "max-restarts", "hang-timeout", "watch", "label")
 _DEST = "muster "  # keeps ours apart from a dialect's in one namespace
 

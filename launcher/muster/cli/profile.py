@@ -106,6 +106,8 @@ def _assign(settings: Settings, name: str, value: Any, path: str) -> None:
     elif not option or name == "profile":
         advice = did_you_mean(name, {*options.OPTIONS, *_TABLES} - {"profile"})
         raise MusterError(f"there is no such key. {advice or 'The keys are the options of `muster run`.'}")
+    elif name in options.OF_SEVERAL_RUNS:
+        raise MusterError(f"that would hold for every command here. Type --{name} where you want it.")
     elif not option.read:
         if not isinstance(value, bool):
             raise MusterError("write true or false.")

@@ -61,7 +61,7 @@ def main(argv: list[str], caller: Caller = TYPED) -> int:
     ours = _guess_ours(parser, argv)
     while True:
         given = parser.parse_args(ours)
-        spec = _spec(given, caller, ["accelerate"], "script")
+        spec = _spec(given, caller)
         room = find_room(spec, os.environ, gpus)
         answer = _ask(spec, argv, parser, ours=ours, gpus=gpus, room=room and room._asdict())
         if answer["kind"] != "options":
@@ -98,10 +98,15 @@ def _guess_ours(parser: Parser, argv: list[str]) -> list[str]:
     return [word for group in groups if parser.action(group[0].partition("=")[0]) for word in group]
 
 
-def _spec(given: argparse.Namespace, caller: Caller, command: list[str], kind: Kind) -> JobSpec:
+def _spec(
+    given: argparse.Namespace, caller: Caller, command: list[str] | None = None, kind: Kind = "script"
+) -> JobSpec:
+    """Without a command, it is a draft that tells whom to ask, and about which nodes."""
     said = settings.read(given)
+    if not command:
+        said.values.pop("each", None)  # there are no arguments yet to hold its names
     said.values.setdefault("python", caller.python_for("accelerate"))
-    return caller.with_flags(settings.make_spec(said, command, kind))
+    return caller.with_flags(settings.make_spec(said, command or ["accelerate"], kind))
 
 
 def _ask(spec: JobSpec, argv: list[str], parser: Parser, **question: object) -> Answer:

@@ -18,7 +18,12 @@ class Room(NamedTuple):
 
 
 def find_room(spec: JobSpec, environ: Mapping[str, str], gpus_here: int) -> Room | None:
-    """None where nothing tells muster of other nodes."""
+    """Without the spares. None where nothing tells muster of other nodes."""
+    room = _all_nodes(spec, environ, gpus_here)
+    return room and room._replace(nodes=max(1, room.nodes - spec.resources.spares))
+
+
+def _all_nodes(spec: JobSpec, environ: Mapping[str, str], gpus_here: int) -> Room | None:
     if hosts := spec.resources.hosts:
         return Room(len(hosts), hosts[0].slots or gpus_here)
     if spec.resources.backend == "local" or schedulers.enclosing_job(environ):

@@ -130,7 +130,7 @@ def _with_hosts(spec: JobSpec, given: argparse.Namespace) -> tuple[JobSpec, bool
         ), not given.no_ssh
     if not pool:
         rendezvous = replace(rendezvous, master_addr=None)  # deepspeed, too, keeps to loopback then
-    hosts = deepspeed_hosts.select(pool or [deepspeed_hosts.this_host(given)], given)
+    hosts = deepspeed_hosts.select(pool or [deepspeed_hosts.this_host(given)], given, resources.spares)
     spec = replace(spec, resources=replace(resources, hosts=hosts), rendezvous=rendezvous)
     if given.no_ssh:
         return spec, False

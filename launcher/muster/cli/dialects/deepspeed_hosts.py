@@ -48,8 +48,8 @@ def this_host(given: argparse.Namespace) -> Host:
     return Host("localhost", (size.isdecimal() and int(size)) or len(numa_nodes()))
 
 
-def select(pool: Sequence[Host], given: argparse.Namespace) -> list[Host]:
-    """The hosts in the pool's order, each with its `devices`."""
+def select(pool: Sequence[Host], given: argparse.Namespace, spares: int) -> list[Host]:
+    """The hosts in the pool's order, each with its `devices`. The spares come on top of --num_nodes."""
     include, exclude = given.include, given.exclude
     if include and exclude:
         raise MusterError("--include and --exclude cannot be combined. Give one of them.")
@@ -76,7 +76,8 @@ def select(pool: Sequence[Host], given: argparse.Namespace) -> list[Host]:
             hosts.append(host._replace(slots=len(chosen) or None, devices=tuple(chosen) or None))
     if not hosts:
         raise MusterError("--exclude leaves no slot. Exclude fewer.")
-    if (given.num_nodes or 0) > len(hosts):
-        known = fold(host.name for host in hosts)
-        raise MusterError(f"--num_nodes is {given.num_nodes}, but the hostfile has only {known}. Ask for fewer.")
-    return hosts[: given.num_nodes]
+    count = given.num_nodes + spares if given.num_nodes else len(hosts)
+    if count > len(hosts):
+        known, asked = fold(host.name for host in hosts), "--num_nodes with --spares" if spares else "--num_nodes"
+        raise MusterError(f"{asked} is {count}, but the hostfile has only {known}. Ask for fewer.")
+    return hosts[:count]
