@@ -275,6 +275,10 @@ class Batch:
     def fact(self, name):
         return re.search(rf"\b{name}=(\S+)", self.login.sh(f"scontrol show job {self.id}"))[1]
 
+    def hurry(self):
+        """Cut short the two minutes that a requeued job waits. Within a second, slurmd would refuse its credential."""
+        self.login.sh(f"scontrol update job={self.id} StartTime=now+2")
+
     def wait(self):
         until(lambda: self.fact("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), lambda: self.log)
         return self

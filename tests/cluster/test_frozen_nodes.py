@@ -92,6 +92,5 @@ def test_a_requeued_batch_script_runs_the_code_of_its_first_start(desk, slurm_cl
     desk.run("clean", "--all", on=login)
     login.sh(f"scontrol requeue {batch.id}")
     until(lambda: batch.fact("JobState") == "PENDING")
-    # Within the second of the requeue, slurmd would take the new start's credential for the revoked one.
-    login.sh(f"scontrol update job={batch.id} StartTime=now+2")
+    batch.hurry()
     assert batch.wait().log.count("rate 1") == batch.log.count("first 1") == 4, batch.log

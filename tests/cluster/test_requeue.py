@@ -52,7 +52,7 @@ class Site:
 
     def start_again(self, job):
         self.wait_until_pending(job)
-        self.login.sh(f"scontrol update job={job.id} StartTime=now+2")
+        job.hurry()
 
 
 @pytest.fixture(params=["newer_cluster", pytest.param("slurm_cluster", marks=pytest.mark.sites)])

@@ -66,7 +66,7 @@ def test_lightning_saves_requeues_once_and_resumes_on_usr1(desk, login, line):
     )
     login.sh(f"scancel --signal=USR1 {job.id}")
     until(lambda: job.fact("JobState") == "PENDING", lambda: job.log)
-    login.sh(f"scontrol update job {job.id} StartTime=now")
+    job.hurry()
     assert (job.wait().fact("JobState"), job.fact("Restarts")) == ("COMPLETED", "1"), job.log
     steps = list(map(int, re.findall(r"from step (\d+);", job.log)))
     assert steps[:2] == [0, 0] and steps[2] == steps[3] >= 3, job.log

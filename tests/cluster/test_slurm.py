@@ -130,7 +130,7 @@ def test_requeue_on_passes_the_signal_on_waits_and_requeues(desk, login):
     login.sh(f"scancel --signal=USR1 {job.id}")
     until(lambda: job.fact("JobState") == "PENDING", lambda: job.log)
     assert job.log.count("saved") == job.log.count("got SIGUSR1") == 2
-    login.sh(f"scontrol update job {job.id} StartTime=now")
+    job.hurry()
     assert job.fact("Restarts") == "1"
 
 

@@ -55,7 +55,8 @@ def test_a_job_that_loses_ranks_nodes_and_links_and_is_edited_ends_with_the_weig
         def ranks_of_attempt(number):
             def have_started():
                 if job.fact("JobState") == "PENDING":
-                    job.login.sh(f"scontrol update job={job.id} StartTime=now || :")
+                    job.hurry()
+                    until(lambda: job.fact("JobState") != "PENDING")
                 assert job.fact("JobState") != "FAILED", job.log
                 return sorted(re.findall(r"up (\d) (\w+) \d+", job.log)[2 * number :])[1:] and job.log
 
