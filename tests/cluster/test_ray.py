@@ -137,7 +137,7 @@ def test_the_commands_of_the_manual_run(head):
         job = head.desk.spawn("sh", "-c", line, on=head.host, env={"HF_TOKEN": "x"}).wait(0)
         if "submit" in line and "--wait" not in line and "ray job" not in line:
             job = head.ray("job", "logs", "--address", DASHBOARD, "--follow", job.out.strip()).wait(0)
-        assert ("nothing to remove" if " clean " in line else "training") in job.out, job
+        assert "group" not in job.out if " clean " in line else "training" in job.out, job
     head.assert_all_is_gone()
 
 

@@ -18,7 +18,7 @@ def test_each_combination_gets_its_values_as_typed_and_a_record_and_ids_of_its_o
     assert [(each["name"], each["state"]) for each in records] == [(f"t,lr={lr},seed={seed}", "done") for lr, seed in pairs]  # fmt: skip
     for record, report in zip(records, job.reports, strict=True):
         assert (report["MUSTER_JOB_ID"], report["TORCHELASTIC_RUN_ID"]) == (record["id"], record["name"])
-    assert json.loads(desk.run("logs", records[2]["name"]).out) == job.reports[2]
+    assert desk.run("logs", records[2]["name"]).reports == [job.reports[2]]
 
 
 def test_a_failure_stops_no_other_run_and_each_has_its_own_restarts(desk):
