@@ -90,6 +90,13 @@ def test_an_elastic_job_goes_on_while_enough_nodes_are_left_and_node_0_is_among_
     assert isinstance(bench.actions[-1].message, m.StopJob)
 
 
+def test_the_end_does_not_wait_for_a_node_that_only_the_coordinator_has_seen_go():
+    bench = Bench((2, 3), spares=1).run()
+    loss = Outcome.of(Reason.NODE_LOST, Failure(FailureKind.NODE_LOST, "n1"))
+    bench.send(d.FromNode(0, m.Restarting(loss, 0, is_free=True)))
+    assert bench.send(*(d.FromNode(node, m.JobEnded(SUCCESS)) for node in (0, 2))) == [d.HangUp()]
+
+
 def test_a_stuck_reader_makes_nobody_silent():
     bench = Bench().run()
     for _ in range(5):

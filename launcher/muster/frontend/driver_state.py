@@ -24,6 +24,7 @@ from muster.control.restarts import Decision, decide
 from muster.control.state import ProtocolError
 from muster.errors import MusterError
 from muster.job import sweep
+from muster.job.hosts import expand
 from muster.job.launch import Launch
 from muster.job.plan import fill_seats
 from muster.protocol import messages as m
@@ -271,7 +272,15 @@ class DriverState:
                     self.seats = [node.node_rank or 0 for node in message.nodes]
                 elif isinstance(message, m.Restarting):
                     self.restarts, self.blamed = message.outcome.restarts, message.outcome.blamed
+                    self._doubt_lost_nodes(message.outcome)
                 self._actions.append(Show(message))
+
+    def _doubt_lost_nodes(self, outcome: Outcome) -> None:
+        """srun does not tell us of one task's end. The job's end is not to wait for such a node, unless it speaks."""
+        lost = {
+            host for group in outcome.failures if group.example.is_node_loss for host in expand(group.members.hosts)
+        }
+        self.sound -= {node for node, name in enumerate(self.names) if name in lost}
 
     def _end_run_if_drained(self) -> None:
         if 0 in self.run_ended and all(node in self.run_ended for node in self.seats if node in self.alive):
