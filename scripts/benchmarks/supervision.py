@@ -30,24 +30,24 @@ def inside(bench: Bench) -> None:
 
 def spare(bench: Bench) -> None:
     death = f"DEATH=$(mktemp -up {bench.folder})"
-    python = shutil.which("python")
     torchrun = (
-        f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 {python} -m torch.distributed.run --nnodes 2 --nproc-per-node 1 "
-        "--max-restarts 1 --rdzv-backend c10d --rdzv-endpoint node1 lose_node.py"
+        f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 timeout 60 {shutil.which('torchrun')} --nnodes 2 --nproc-per-node 1 "
+        "--max-restarts 1 --rdzv-backend c10d --rdzv-endpoint node2 lose_node.py"
     )
 
     def on(hosts: str, victim: str) -> str:
-        each = f'ssh node$n "cd $PWD; DEATH=$DEATH VICTIM={victim} {torchrun}" & sleep $((n == 2 ? 10 : 0))'
-        return f"{death}; for n in {hosts}; do {each}; done; wait"
+        """node4 comes last, so it is the one that waits."""
+        each = f'sleep $((n == 4 ? 5 : 0)); ssh node$n "cd $PWD; DEATH=$DEATH VICTIM={victim} {torchrun}" &'
+        return f"{death}; for n in {hosts}; do {each} done; wait"
 
-    muster = f"{death} muster run --hosts node[1-3] --spares 1"
+    muster = f"muster run --hosts node[2-4] --spares 1 --env {death}"
     lines = {
-        "muster run --spares 1": f"VICTIM=node2 {muster} lose_node.py",
-        "the same, losing node 0": f"VICTIM=node1 {muster} lose_node.py",
-        "torchrun, losing only a rank": on("1 2", "rank"),
-        "torchrun, a third node waiting": on("1 2 3", "node2"),
+        "muster run --spares 1": f"{muster} --env VICTIM=node3 lose_node.py",
+        "the same, losing node 0": f"{muster} --env VICTIM=node2 lose_node.py",
+        "torchrun, losing only a rank": on("2 3", "rank"),
+        "torchrun, a third node waiting": on("2 3 4", "node3"),
     }
-    with bench.cluster(3):
+    with bench.cluster(4):
         bench.race("2 nodes x 1 rank, from a node's death to the next all_reduce", lines)
 
 

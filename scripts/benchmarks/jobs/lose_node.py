@@ -13,10 +13,10 @@ death, victim = Path(os.environ["DEATH"]), os.environ["VICTIM"]
 dist.init_process_group("gloo")
 dist.all_reduce(has_died := torch.tensor(int(death.exists())))
 if not has_died:
-    time.sleep(15)  # until the spare has imported too
+    time.sleep(8)  # until the spare has imported too
     if socket.gethostname() == victim or (victim == "rank" and dist.get_rank() == 1):
         death.write_text(str(time.time()))
-        launchers = [each for each in psutil.Process().parents() if each.name().startswith("python")]
+        launchers = [each for each in psutil.Process().parents() if "python" in each.exe()]
         for process in [*(launchers[-1:] if victim != "rank" else []), psutil.Process()]:
             process.kill()
     dist.barrier()
