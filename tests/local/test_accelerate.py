@@ -32,7 +32,7 @@ OUR_OWN = (
         "C_INCLUDE_PATH",
         "CPLUS_INCLUDE_PATH",
         "LIBRARY_PATH",
-        "LD_LIBRARY_PATH",
+        "LD_RUN_PATH",
         "CUDNN_PATH",
         "NCCL_HOME",
         "CUDA_HOME",
