@@ -48,7 +48,7 @@ def this_host(given: argparse.Namespace) -> Host:
     return Host("localhost", (size.isdecimal() and int(size)) or len(numa_nodes()))
 
 
-def select(pool: Sequence[Host], given: argparse.Namespace, spares: int) -> list[Host]:
+def select(pool: Sequence[Host], given: argparse.Namespace, spares: int = 0) -> list[Host]:
     """The hosts in the pool's order, each with its `devices`. The spares come on top of --num_nodes."""
     include, exclude = given.include, given.exclude
     if include and exclude:
